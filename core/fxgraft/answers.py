@@ -1,0 +1,93 @@
+"""What plugins hand to the host: passes, refusals, and the answers of the two rule hooks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, get_args
+
+from fxgraft.errors import PluginError, suggest
+
+if TYPE_CHECKING:
+    from torch.fx import GraphModule, Node
+
+    from fxgraft.host.context import Context
+
+Stage = Literal["pre_grad", "joint", "post_grad", "schedule"]
+STAGES: tuple[Stage, ...] = get_args(Stage)
+Join = Literal["sum", "amax", "amin"]
+
+
+@dataclass(frozen=True)
+class Pass:
+    """A graph pass. ``run(gm, ctx)`` edits ``gm`` and returns True if it changed it.
+
+    ``before`` and ``after`` name passes of the same stage, or plugins. A name that is not
+    installed constrains nothing.
+    """
+
+    name: str
+    run: Callable[[GraphModule, Context], bool | Refuse | None]
+    stage: Stage = "post_grad"
+    before: Sequence[str] = ()
+    after: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if self.stage not in STAGES:
+            raise PluginError(
+                f"pass {self.name!r} has the unknown stage {self.stage!r}. "
+                + suggest(self.stage, STAGES)
+            )
+        if not isinstance(self.name, str) or not callable(self.run):
+            raise PluginError("a pass is Pass(name, run), where run(gm, ctx) is a function")
+        object.__setattr__(self, "before", as_names(self.before))
+        object.__setattr__(self, "after", as_names(self.after))
+
+
+def as_names(names: str | Sequence[str]) -> tuple[str, ...]:
+    """Accept ``("a")``, which is a string, where ``("a",)`` was meant."""
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+@dataclass(frozen=True)
+class Refuse:
+    """A final "no": later plugins are not asked, and the reason becomes a "declined" remark."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What ``ctx.ask`` returns: the first answer to a hook, and the plugin that gave it."""
+
+    value: Any
+    plugin: str
+
+
+@dataclass(frozen=True)
+class Scale:
+    """A scalar factor that a value carries. It may be negative or zero, unless marked."""
+
+    name: str
+    nonnegative: bool = False
+
+
+@dataclass(frozen=True)
+class Split:
+    """How an op runs on a slice of rows.
+
+    ``output`` is the dimension of the result that holds the rows or, if the op reduces over
+    them, how partial results join. An op with several results gives a tuple, one entry each.
+    ``inputs`` names further inputs that must be sliced alike, each with its dimension.
+    """
+
+    output: int | Join | tuple[int | Join, ...]
+    inputs: Mapping[Node, int] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for part in self.output if isinstance(self.output, tuple) else (self.output,):
+            if type(part) is not int and part not in get_args(Join):
+                raise PluginError(
+                    f"Split takes a dimension or a join, not {part!r}. "
+                    + suggest(part, get_args(Join))
+                )

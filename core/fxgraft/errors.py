@@ -1,0 +1,34 @@
+"""The exceptions and the warning that fxgraft raises, and the "did you mean" that ends them."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class FxgraftError(Exception):
+    """Base of every error that fxgraft raises."""
+
+
+class OptionError(FxgraftError, ValueError):
+    """An option has an unknown name or a bad value."""
+
+
+class PluginError(FxgraftError):
+    """A plugin is malformed, or it failed under ``on_error="raise"``."""
+
+
+class CompileError(FxgraftError):
+    """A plugin raises this to stop the compile on purpose. The host never contains it."""
+
+
+class PluginWarning(UserWarning):
+    """A plugin failed, and the compile went on without it."""
+
+
+def suggest(name: object, valid: Iterable[str]) -> str:
+    """A sentence that offers the valid name nearest to ``name``."""
+    choices = sorted(valid)
+    if not choices:
+        return "There are none to choose from."
+    nearest = difflib.get_close_matches(str(name), choices, n=1, cutoff=0)[0]
+    listing = f" Choose from: {', '.join(choices)}." if 1 < len(choices) <= 12 else ""
+    return f"Did you mean {nearest!r}?{listing}"

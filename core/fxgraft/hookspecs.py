@@ -1,0 +1,90 @@
+"""The hooks that a plugin may implement, and what each answer means.
+
+Mark an implementation with ``@fxgraft.hookimpl``. It may leave out arguments that it does not
+need. Where a hook says "first answer", plugins are asked in order: ``None`` asks the next one,
+``Refuse(reason)`` ends the chain with a "declined" remark, and a bare ``False`` is an error.
+"""
+
+# mypy: disable-error-code="empty-body"
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+if TYPE_CHECKING:
+    from torch.fx import GraphModule, Node
+
+    from fxgraft.answers import Pass, Refuse, Scale, Split
+    from fxgraft.host.context import Context
+    from fxgraft.report import Remark
+
+hookspec = pluggy.HookspecMarker("fxgraft")
+hookimpl = pluggy.HookimplMarker("fxgraft")
+
+
+@hookspec
+def plugin_options() -> type:
+    """Return a frozen dataclass whose fields, all with defaults, are this plugin's options.
+
+    Users set them as ``"<plugin>.<field>"``, and the plugin reads them from ``ctx.options``.
+    """
+
+
+@hookspec
+def graph_passes(options: Any) -> Sequence[Pass]:
+    """Return this plugin's passes. Every plugin is asked, once for each captured graph."""
+
+
+@hookspec
+def observe_remark(remark: Remark) -> None:
+    """See every remark of the compile as it is made, or replayed from the cache."""
+
+
+@hookspec(firstresult=True)
+def propagate_scale(
+    node: Node, scales: Mapping[Node, Scale], ctx: Context
+) -> Scale | Refuse | None:
+    """May a scalar factor move from these inputs of ``node`` to its output? First answer.
+
+    ``scales`` holds the inputs that carry a factor ``s``. Answer with that ``Scale`` only if
+    ``op(s * scaled, others) == s * op(scaled, others)`` for every ``s``: negative and zero too,
+    unless the scale is marked ``nonnegative``.
+    """
+
+
+@hookspec(firstresult=True)
+def propagate_chunk(node: Node, splits: Mapping[Node, int], ctx: Context) -> Split | Refuse | None:
+    """May ``node`` run on a slice of rows, and how do the results join? First answer.
+
+    ``splits`` holds the inputs that are sliced, each with its dimension (never negative).
+    Answer with a ``Split`` only if running the op on each slice, then concatenating or joining
+    the results, equals running it on the whole. An argument named ``size`` is taken to be the
+    result's shape, and is adjusted to the slice.
+    """
+
+
+@hookspec(firstresult=True)
+def rematerialize(gm: GraphModule, ctx: Context) -> GraphModule | Refuse | None:
+    """Recompute the values that this whole-step graph has tagged. First answer.
+
+    Asked at the joint stage for a graph that autograd will not partition. Answer with the
+    graph, edited in place or not at all.
+    """
+
+
+@hookspec(firstresult=True)
+def detect_regions(gm: GraphModule, ctx: Context) -> Sequence[Any] | Refuse | None:
+    """Which nodes will fuse into one kernel, and at what cost? First answer."""
+
+
+@hookspec(firstresult=True)
+def match_pattern(node: Node, ctx: Context) -> Any:
+    """Is there a rewrite rooted at ``node``? First answer: a replacement or a lowering."""
+
+
+@hookspec(firstresult=True)
+def codegen_wrapper(spec: Any, ctx: Context) -> Any:
+    """Source that unwraps and rewraps tensor subclasses, with its globals. First answer."""

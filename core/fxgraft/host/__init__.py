@@ -1,0 +1,1 @@
+"""The plugin host. Nothing here is public, save what ``fxgraft`` exports."""

@@ -1,0 +1,69 @@
+"""Checks the graph that a pass left: it lints, and it takes and returns what it did before."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.fx import Node, map_arg
+from torch.utils import _pytree as pytree
+
+from fxgraft.host.snapshot import Snapshot
+from fxgraft.inductor.fakes import BadGraph, recompute, same_size, summary
+
+
+def check(before: Snapshot) -> None:
+    """Raise BadGraph if the edited graph cannot stand in for the old one.
+
+    On success every node has fresh metadata, so a pass need not write any.
+    """
+    for child in before.children:
+        if child.changed() and child.gm in before.gm.children():
+            check(child)
+    graph = before.gm.graph
+    try:
+        graph.lint()
+    except Exception as error:
+        raise BadGraph(f"the graph fails lint: {error}") from error
+    nodes = list(graph.nodes)
+    if not nodes or [node for node in nodes if node.op == "output"] != nodes[-1:]:
+        raise BadGraph("the graph does not end in its one output node")
+
+    old_inputs = [state for state in before.nodes.values() if state.op == "placeholder"]
+    inputs = [node for node in nodes if node.op == "placeholder"]
+    if [node.target for node in inputs] != [state.target for state in old_inputs]:
+        raise BadGraph("the graph's inputs changed")
+    for node, state in zip(inputs, old_inputs):
+        if "val" in state.meta:
+            node.meta["val"] = state.meta["val"]
+
+    trusted = {node: state.meta["val"] for node, state in before.nodes.items() if _known(state)}
+    recompute(before.gm, trusted, set(before.edited()))
+
+    old_output = next(state for state in reversed(before.nodes.values()) if state.op == "output")
+    old = pytree.tree_leaves(map_arg(old_output.args, lambda n: trusted.get(n, _UNKNOWN)))
+    new = pytree.tree_leaves(nodes[-1].args)
+    if len(old) != len(new):
+        raise BadGraph(f"the number of outputs changed from {len(old)} to {len(new)}")
+    for index, (was, output) in enumerate(zip(old, new)):
+        node = output if isinstance(output, Node) else None
+        now = output if node is None else node.meta.get("val", _UNKNOWN)
+        if was is not _UNKNOWN and not _interchangeable(was, now):
+            raise BadGraph(f"output {index} changed from {summary(was)} to {summary(now)}", node)
+    nodes[-1].meta = old_output.meta | nodes[-1].meta
+
+
+_UNKNOWN = object()
+
+
+def _known(state: Any) -> bool:
+    return "val" in state.meta
+
+
+def _interchangeable(old: Any, new: Any) -> bool:
+    if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor):
+        same_kind = (old.dtype, old.device) == (new.dtype, new.device)
+        return same_kind and same_size(old.shape, new.shape)
+    if isinstance(old, (int, torch.SymInt)) and isinstance(new, (int, torch.SymInt)):
+        return same_size([old], [new])
+    return type(old) is type(new)

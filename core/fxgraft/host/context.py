@@ -1,0 +1,77 @@
+"""The ``ctx`` that a pass or a hook receives: its options, and its way to talk to the host."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, get_args
+
+from fxgraft.errors import PluginError, suggest
+from fxgraft.host.source import source_of
+from fxgraft.report import Status
+
+if TYPE_CHECKING:
+    from torch.fx import Node
+
+    from fxgraft.answers import Answer
+    from fxgraft.host.discovery import Plugin
+    from fxgraft.host.host import Host
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where in a compile the host is."""
+
+    stage: str = ""
+    phase: str = ""
+
+
+class Context:
+    """One plugin's view of one stage of a compile. The host makes these."""
+
+    def __init__(self, host: Host, plugin: Plugin, site: Site) -> None:
+        self._host, self._plugin, self._site = host, plugin, site
+
+    @property
+    def options(self) -> Any:
+        """An instance of this plugin's ``plugin_options`` dataclass, or None."""
+        return self._plugin.options
+
+    @property
+    def stage(self) -> str:
+        return self._site.stage
+
+    @property
+    def phase(self) -> str:
+        """What the graph holds: "forward", "backward", "joint" (both) or "inference".
+
+        An "inference" graph is one that autograd does not partition, so a whole training step
+        traced as one graph is one too. At the pre_grad stage the phase is "forward".
+        """
+        return self._site.phase
+
+    def remark(self, status: Status, message: str, node: Node | None = None, **data: Any) -> None:
+        """Add to the report. ``node`` gives the source line; ``data`` must be JSON values."""
+        if status not in get_args(Status):
+            raise PluginError(f"unknown status {status!r}. {suggest(status, get_args(Status))}")
+        self._host.remark(
+            self._plugin.name,
+            status,
+            str(message),
+            self._site,
+            source=source_of(node) if node is not None else "",
+            data=json.loads(json.dumps(data)),
+        )
+
+    def ask(self, hook: str, *, quiet: bool = False, **arguments: Any) -> Answer | None:
+        """Ask the plugins in order and return the first answer, or None if there is none.
+
+        A ``Refuse`` is returned as the answer's value. It also becomes a "declined" remark,
+        unless ``quiet``: use that to probe, where a refusal costs the user nothing.
+        """
+        return self._host.ask(hook, self._site, arguments, quiet=quiet)
+
+    def reject(self, answer: Answer, reason: str, node: Node | None = None) -> None:
+        """Report that ``answer`` is invalid. Its plugin fails, and is not asked again."""
+        source = source_of(node) if node is not None else ""
+        self._host.fail(answer.plugin, reason, self._site, source=source)

@@ -1,0 +1,65 @@
+"""Finds the plugins of one compile, by entry point and in the options, without importing them."""
+
+from __future__ import annotations
+
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import importlib_metadata
+
+from fxgraft.errors import OptionError, suggest
+from fxgraft.host.options import HostOptions
+from fxgraft.host.ordering import Ordered, check_unique
+
+GROUP = "fxgraft"
+
+
+@dataclass(kw_only=True, eq=False)
+class Plugin(Ordered):
+    load: Callable[[], Any]
+    distribution: importlib_metadata.Distribution | None = None
+    """None for a plugin that was passed in the options."""
+    enabled: bool = True
+    namespace: Any = None
+    """The module or object that holds the hooks, once loaded."""
+    options: Any = None
+
+
+def discover(options: HostOptions) -> list[Plugin]:
+    """Every known plugin by name, with ``enabled`` set from ``only`` and ``disable``."""
+    installed = [_installed(point) for point in importlib_metadata.entry_points(group=GROUP)]
+    plugins = installed + [_extra(item) for item in options.plugins]
+    known = {plugin.name for plugin in plugins}
+    for option, given in (("disable", options.disable), ("only", options.only or ())):
+        for name in given:
+            if name not in known:
+                raise OptionError(f"unknown plugin {name!r} in {option!r}. {suggest(name, known)}")
+    for plugin in plugins:
+        left_out = options.only is not None and plugin.name not in options.only
+        plugin.enabled = plugin.name not in options.disable and not (
+            left_out and plugin in installed
+        )
+    check_unique((plugin for plugin in plugins if plugin.enabled), "plugin")
+    return sorted(plugins, key=lambda plugin: plugin.name)
+
+
+def _installed(point: importlib_metadata.EntryPoint) -> Plugin:
+    distribution: Any = point.dist
+    metadata = distribution.metadata
+    return Plugin(
+        name=point.name,
+        origin=f"{metadata['Name']} {metadata['Version']}",
+        builtin=metadata["Name"] == "fxgraft",
+        load=point.load,
+        distribution=distribution,
+    )
+
+
+def _extra(item: Any) -> Plugin:
+    origin = "the 'plugins' option"
+    if isinstance(item, str):
+        return Plugin(name=item, origin=origin, load=lambda: pkgutil.resolve_name(item))
+    name = getattr(item, "fxgraft_name", None) or getattr(item, "__name__", type(item).__name__)
+    return Plugin(name=str(name), origin=origin, load=lambda: item)

@@ -1,0 +1,58 @@
+"""The remarks of one compile, on their way to reports, observers, the log and warnings."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+
+from fxgraft.errors import PluginWarning
+from fxgraft.report import Recorder, Remark
+
+log = logging.getLogger("fxgraft")
+
+
+class Journal:
+    def __init__(self, observe: Callable[[Remark], None], warned: set[str] | None) -> None:
+        """``warned`` names the plugins that the user has been warned about already.
+
+        Graphs of one ``torch.compile`` call share it, so that graph breaks add no warnings.
+        """
+        self.remarks: list[Remark] = []
+        self.failed: set[str] = set()
+        self.recorder = Recorder()
+        self._observe = observe
+        self._warned = set() if warned is None else warned
+        self._held: list[tuple[Remark, bool]] | None = None
+
+    def add(self, remark: Remark, *, warn: bool = True) -> None:
+        if remark.status == "failed":
+            self.failed.add(remark.plugin)
+        if self._held is not None:
+            self._held.append((remark, warn))
+            return
+        self.remarks.append(remark)
+        self.recorder.add(remark)
+        log.info("%s", remark)
+        if warn and remark.status == "failed" and remark.plugin not in self._warned:
+            self._warned.add(remark.plugin)
+            warnings.warn(
+                f"fxgraft plugin {remark}. The compile goes on without it. Set "
+                f"disable=[{remark.plugin!r}] to silence this, or on_error='raise' to debug it.",
+                PluginWarning,
+                stacklevel=1,
+            )
+        self._observe(remark)
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[list[tuple[Remark, bool]]]:
+        """Delay remarks to the end of the block, which may take some out of the list."""
+        outer = self._held
+        held = self._held = []
+        try:
+            yield held
+        finally:
+            self._held = outer
+            for remark, warn in held:
+                self.add(remark, warn=warn)

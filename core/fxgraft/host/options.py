@@ -1,0 +1,143 @@
+"""The options of one compile: the host's own and each plugin's, from code and the environment."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import re
+import typing
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from fxgraft.errors import OptionError, PluginError, suggest
+from fxgraft.host.values import convert
+
+ENVIRONMENT_VARIABLE = "FXGRAFT_OPTIONS"
+
+
+@dataclass(frozen=True)
+class HostOptions:
+    disable: tuple[str, ...] = field(default=(), metadata={"help": "plugins to leave out"})
+    only: tuple[str, ...] | None = field(
+        default=None, metadata={"help": "the installed plugins to use; None means all"}
+    )
+    plugins: tuple[Any, ...] = field(
+        default=(), metadata={"help": "extra plugins for this compile: objects or module names"}
+    )
+    on_error: Literal["warn", "raise"] = field(
+        default="warn", metadata={"help": "what to do when a plugin fails"}
+    )
+    inductor: dict[str, Any] = field(
+        default_factory=dict, metadata={"help": "Inductor's own options"}
+    )
+
+    def in_cache_key(self) -> dict[str, Any]:
+        """The options that the key does not already hold through the plugins or Inductor."""
+        covered = ("disable", "only", "plugins", "inductor")
+        return {name: getattr(self, name) for name in names(self) if name not in covered}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The host's options, converted, and the rest as given: they need their plugin's types."""
+
+    host: HostOptions
+    others: Mapping[str, Any]
+
+    @classmethod
+    def read(cls, given: Mapping[str, Any] | None) -> Settings:
+        """Merge the environment's options with ``given``, which wins."""
+        if not isinstance(given, Mapping | None):
+            raise OptionError(f"options must be a dict, not {given!r}")
+        own: dict[str, Any] = {}
+        others: dict[str, Any] = {}
+        inductor: dict[str, Any] = {}
+        for layer in (parse(os.environ.get(ENVIRONMENT_VARIABLE, "")), given or {}):
+            for name, value in layer.items():
+                if name == "inductor":
+                    inductor |= _converted(name, value, dict)
+                elif str(name).startswith("inductor."):
+                    inductor[name.removeprefix("inductor.")] = value
+                elif name in names(HostOptions):
+                    own[name] = value
+                else:
+                    others[str(name)] = value
+        return cls(build(HostOptions, own | {"inductor": inductor}), others)
+
+    def of_plugin(self, plugin: str) -> dict[str, Any]:
+        """The values given for ``plugin``, as ``"plugin.name"`` or in a dict under its name."""
+        values = dict(_converted(plugin, self.others.get(plugin, {}), dict))
+        for name, value in self.others.items():
+            prefix, _, option = name.rpartition(".")
+            if prefix == plugin:
+                values[option] = value
+        return values
+
+    def check_owners(self, plugins: Iterable[str], valid: Iterable[str]) -> None:
+        """Raise for an option that belongs to none of ``plugins``."""
+        known = set(plugins)
+        choices = [*names(HostOptions), *valid]
+        for name in self.others:
+            if name not in known and name.rpartition(".")[0] not in known:
+                # A bare field name is nearer to its full name than spelling distance says.
+                nearest = [c for c in choices if c.endswith(f".{name}")] or choices
+                raise OptionError(
+                    f"unknown option {name!r}. {suggest(name, nearest)} "
+                    "Inductor's own options go under 'inductor'."
+                )
+
+
+def parse(text: str) -> dict[str, Any]:
+    """Read ``name=value, name=item,item`` or a JSON object."""
+    if text.lstrip().startswith("{"):
+        try:
+            return dict(json.loads(text))
+        except ValueError as error:
+            raise OptionError(f"{ENVIRONMENT_VARIABLE} is not valid JSON: {error}") from None
+    head, *pairs = re.split(r"(?:^|[,;\s])\s*([\w.\-]+)\s*=", text)
+    if head.strip(",; \t\r\n"):
+        raise OptionError(
+            f"cannot read {head.strip()!r} in {ENVIRONMENT_VARIABLE}: expected name=value, "
+            "as in 'chunking.chunk_bytes=64MiB, on_error=raise'"
+        )
+    return {name: value.strip(",; \t\r\n'\"") for name, value in zip(pairs[::2], pairs[1::2])}
+
+
+def names(options: Any) -> list[str]:
+    """The option names of a dataclass or an instance of one; none for ``None``."""
+    return [] if options is None else [f.name for f in dataclasses.fields(options) if f.init]
+
+
+def check_schema(schema: Any) -> None:
+    """Raise unless ``schema`` is a frozen dataclass that has a default for every field."""
+    is_class = isinstance(schema, type) and dataclasses.is_dataclass(schema)
+    if not (is_class and schema.__dataclass_params__.frozen):
+        raise PluginError(f"plugin_options must return a frozen dataclass type, not {schema!r}")
+    typing.get_type_hints(schema)
+    schema()
+
+
+def build(schema: Any, values: Mapping[str, Any], prefix: str = "") -> Any:
+    """Convert ``values`` to the field types of ``schema``, and make an instance."""
+    for name in values:
+        if name not in names(schema):
+            valid = [prefix + known for known in names(schema)]
+            raise OptionError(f"unknown option '{prefix}{name}'. {suggest(prefix + name, valid)}")
+    if schema is None:
+        return None
+    kinds = typing.get_type_hints(schema)
+    converted = {name: _converted(prefix + name, v, kinds[name]) for name, v in values.items()}
+    try:
+        return schema(**converted)
+    except ValueError as error:
+        given = ", ".join(f"{prefix}{name}={value!r}" for name, value in values.items())
+        raise OptionError(f"bad value in {given}: {error}") from None
+
+
+def _converted(name: str, value: Any, kind: Any) -> Any:
+    try:
+        return convert(value, kind)
+    except ValueError as error:
+        raise OptionError(f"bad value {value!r} for option {name!r}: {error}") from None

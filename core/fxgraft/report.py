@@ -1,0 +1,79 @@
+"""Remarks, and ``record()``, which collects them from every compile inside a block."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Status = Literal["applied", "declined", "failed"]
+
+
+@dataclass(frozen=True)
+class Remark:
+    """One thing that a plugin did, declined to do, or failed at."""
+
+    plugin: str
+    status: Status
+    message: str
+    source: str = ""
+    """``file:line`` in the user's model, or empty if the graph has no source lines."""
+    cached: bool = False
+    """Whether it was replayed from a cache entry, with no pass run."""
+    stage: str = ""
+    phase: str = ""
+    data: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """Details for programs, as JSON values."""
+
+    def __str__(self) -> str:
+        notes = [self.source] if self.source else []
+        notes += ["backward"] if self.phase == "backward" else []
+        notes += ["cached"] if self.cached else []
+        suffix = f" ({', '.join(notes)})" if notes else ""
+        return f"{self.plugin} {self.status}: {self.message}{suffix}"
+
+
+class Report:
+    """The remarks of one ``record()`` block, in the order in which they were made."""
+
+    def __init__(self) -> None:
+        self.remarks: list[Remark] = []
+        self._open = True
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.remarks)) or "no remarks"
+
+
+_recording: ContextVar[tuple[Report, ...]] = ContextVar("fxgraft_recording", default=())
+
+
+@contextlib.contextmanager
+def record() -> Iterator[Report]:
+    """Collect the remarks of every compile that this thread starts inside the block."""
+    report = Report()
+    token = _recording.set((*_recording.get(), report))
+    try:
+        yield report
+    finally:
+        report._open = False
+        _recording.reset(token)
+
+
+class Recorder:
+    """Delivers one compile's remarks.
+
+    It remembers the blocks that were open at the start, because autograd may compile the
+    backward on a thread of its own.
+    """
+
+    def __init__(self) -> None:
+        self._at_start = _recording.get()
+
+    def reports(self) -> list[Report]:
+        return [r for r in dict.fromkeys((*self._at_start, *_recording.get())) if r._open]
+
+    def add(self, remark: Remark) -> None:
+        for report in self.reports():
+            report.remarks.append(remark)
