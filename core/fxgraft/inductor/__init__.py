@@ -1,0 +1,1 @@
+"""The ``torch.compile`` backend, and every use of private torch API that differs by version."""

@@ -1,0 +1,48 @@
+"""The one adapter to Inductor: a custom pass that runs the user's own passes, then a stage."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch._inductor import custom_graph_pass
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch.fx import Graph
+
+SEAMS = {
+    "joint": "joint_custom_pre_pass",
+    "post_grad": "post_grad_custom_pre_pass",
+    "schedule": "post_grad_custom_post_pass",
+}
+_INFERENCE_AWARE = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", ())
+
+
+class StagePass(CustomGraphPass):
+    """Takes the place of whatever the user had set at a seam, since torch 2.11 takes no lists."""
+
+    def __init__(
+        self,
+        run: Callable[[Graph], None],
+        key: str | None,
+        users: Any,
+        is_inference: Callable[[], bool],
+    ) -> None:
+        self._run, self._key, self._is_inference = run, key, is_inference
+        self._users = list(users) if isinstance(users, (list, tuple)) else [users] if users else []
+
+    def __call__(self, graph: Graph) -> None:
+        for user in self._users:
+            if isinstance(user, _INFERENCE_AWARE):
+                user(graph, is_inference=self._is_inference())
+            else:
+                user(graph)
+        self._run(graph)
+
+    def uuid(self) -> Any:
+        """None turns caching off, as it does for a user's pass that has no uuid."""
+        ids = [user.uuid() if isinstance(user, CustomGraphPass) else None for user in self._users]
+        return (self._key, *ids) if self._key and all(ids) else None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> StagePass:
+        # Inductor copies its config, and a plugin may hold a lock or a model.
+        return self

@@ -1,0 +1,106 @@
+"""The ``torch.compile`` backend: Inductor, with the plugins' stages attached for one compile."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._inductor import compile_fx, config
+from torch.fx import Graph, GraphModule
+
+from fxgraft.host.context import Site
+from fxgraft.host.host import Host
+from fxgraft.host.pipeline import Pipeline
+from fxgraft.host.source import first_source
+from fxgraft.inductor import scopes
+from fxgraft.inductor.adapter import SEAMS, StagePass
+from fxgraft.inductor.config import config_patches
+from fxgraft.inductor.key import cache_key
+from fxgraft.inductor.ledger import Ledger
+from fxgraft.inductor.retrace import run_pre_grad
+
+
+def backend(
+    gm: GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+    **unused: Any,
+) -> Callable[..., Any]:
+    host = Host(options, source=first_source(gm.graph.nodes), warned=_already_warned())
+    return _Compile(host, gm).run(example_inputs, config_patches(mode, host.options.inductor))
+
+
+def _reset() -> None:
+    """``torch.compiler.reset()`` calls this, to free the CUDA graphs of "reduce-overhead"."""
+    if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
+        trees.reset_cudagraph_trees()
+
+
+backend.reset = _reset  # type: ignore[attr-defined]
+
+
+def _already_warned() -> set[str]:
+    """One set for all the graphs of a ``torch.compile`` call, kept on Dynamo's wrapper of us."""
+    try:
+        wrapper = InstructionTranslator.current_tx().output.compiler_fn
+        return vars(wrapper).setdefault("_fxgraft_warned", set())
+    except (AttributeError, TypeError):
+        return set()
+
+
+class _Compile:
+    """One captured graph on its way through Inductor. It lives until the backward compiles."""
+
+    def __init__(self, host: Host, gm: GraphModule) -> None:
+        self._host, self._gm = host, gm
+        self._pipeline = Pipeline(host)
+        self._ledger = Ledger(host.journal, gm)
+        self._phase = ""
+
+    def run(self, inputs: Sequence[Any], patches: dict[str, Any]) -> Callable[..., Any]:
+        gm = run_pre_grad(self._pipeline, self._gm, inputs)
+        key = cache_key(self._host, gm)
+        for stage, seam in SEAMS.items():
+            # The post_grad seam is always taken: it carries the key and stores the remarks.
+            if self._pipeline.steps[stage] or stage == "post_grad":
+                patches[seam] = StagePass(
+                    partial(self._run_stage, stage),
+                    key,
+                    users=patches.get(seam, getattr(config, seam)),
+                    is_inference=lambda: self._phase == "inference",
+                )
+        try:
+            with scopes.compiling(self._host):
+                compiled: Any = compile_fx.compile_fx(
+                    gm, inputs, inner_compile=self._inner_compile, config_patches=patches
+                )
+        finally:
+            self._ledger.replay()
+        return compiled
+
+    def _inner_compile(self, gm: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
+        """Compiles one graph after partitioning; for the backward, on its first use."""
+        self._phase = "inference" if kwargs.get("is_inference") else "forward"
+        if kwargs.get("is_backward"):
+            self._phase = "backward"
+        try:
+            return compile_fx.compile_fx_inner(gm, inputs, **kwargs)
+        finally:
+            self._ledger.replay()
+
+    def _run_stage(self, stage: str, graph: Graph) -> None:
+        gm = graph.owning_module
+        assert gm is not None
+        if stage == "joint":
+            self._ledger.joint_ran = True
+            inputs = graph.find_nodes(op="placeholder")
+            is_joint = any(str(node.target).startswith("tangents") for node in inputs)
+            self._pipeline.run(Site(stage, "joint" if is_joint else "inference"), gm)
+        else:
+            self._pipeline.run(Site(stage, self._phase), gm)
+            self._ledger.store()

@@ -1,0 +1,152 @@
+"""Recomputes node metadata by running ops on fake tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch._subclasses import FakeTensorMode
+from torch.fx import GraphModule, Node, map_arg
+from torch.fx.experimental import symbolic_shapes
+from torch.fx.passes.shape_prop import _extract_tensor_metadata
+from torch.utils import _pytree as pytree
+
+from fxgraft.errors import FxgraftError
+
+__all__ = ["evaluate", "same_size"]
+
+
+class BadGraph(FxgraftError):
+    def __init__(self, message: str, node: Node | None = None) -> None:
+        super().__init__(message)
+        self.node = node
+
+
+def same_size(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    """Whether two shapes are equal for every value of their symbols. Adds no guard."""
+    return len(a) == len(b) and all(
+        symbolic_shapes.statically_known_true(x == y) for x, y in zip(a, b)
+    )
+
+
+def summary(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        device = "" if value.device.type == "cpu" else f" on {value.device}"
+        return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}{device}"
+    return repr(value)
+
+
+def evaluate(node: Node) -> Any:
+    """Set and return ``node.meta["val"]``, computed from the values of the node's inputs."""
+    inputs = [n.meta.get("val") for n in node.all_input_nodes]
+    with _faking(inputs or [n.meta.get("val") for n in node.graph.find_nodes(op="placeholder")]):
+        _store(node, _run(node))
+    return node.meta["val"]
+
+
+def recompute(gm: GraphModule, trusted: Mapping[Node, Any], edited: Collection[Node]) -> None:
+    """Refresh the metadata of the ``edited`` nodes and of all that follows from them.
+
+    ``trusted`` holds the values from before the edit. They replace whatever a pass wrote.
+    """
+    stale: set[Node] = set()
+    inputs = [node.meta.get("val") for node in gm.graph.find_nodes(op="placeholder")]
+    with _faking(inputs):
+        for node in gm.graph.nodes:
+            if node.op in ("placeholder", "output"):
+                continue
+            if node not in edited and stale.isdisjoint(node.all_input_nodes):
+                if node in trusted:
+                    node.meta["val"] = trusted[node]
+                continue
+            try:
+                value = _run(node)
+            except Exception as error:
+                reason = str(error).partition("\n")[0]
+                raise BadGraph(f"{node.name} ({node.target}) cannot run: {reason}", node) from error
+            if node in trusted and _can_keep(trusted[node], value, node):
+                node.meta["val"] = trusted[node]
+            elif not isinstance(value, torch.nn.Module):
+                _store(node, value)
+                stale.add(node)
+
+
+@contextlib.contextmanager
+def _faking(values: Sequence[Any]) -> Iterator[None]:
+    mode = detect_fake_mode(values) or FakeTensorMode(allow_non_fake_inputs=True)
+    # Restores the grad mode too, which a graph from before autograd may switch.
+    with mode, enable_python_dispatcher(), torch.set_grad_enabled(torch.is_grad_enabled()):
+        yield
+
+
+def _value(node: Node) -> Any:
+    if node.op == "get_attr" and "val" not in node.meta:
+        return _run(node)
+    return node.meta.get("val")
+
+
+def _run(node: Node) -> Any:
+    mode = detect_fake_mode()
+    assert mode is not None
+    if node.op in ("get_attr", "call_module"):
+        member = operator.attrgetter(str(node.target))(node.graph.owning_module)
+        if node.op == "get_attr":
+            is_tensor = isinstance(member, torch.Tensor)
+            return mode.from_tensor(member, static_shapes=True) if is_tensor else member
+    args, kwargs = map_arg((node.args, node.kwargs), _value)
+    target: Any = member if node.op == "call_module" else node.target
+    if node.op == "call_method":
+        target, args = getattr(args[0], target), args[1:]
+    if getattr(target, "_inductor_lowering_function", False):
+        # A lowering takes Inductor IR, so only its declared metadata can be run.
+        target = getattr(target, "_inductor_lowering_output_metadata_fn", None)
+        if target is None:
+            return node.meta["val"]
+    if mode.shape_env is None:
+        return target(*args, **kwargs)
+    if node.meta.get("unbacked_bindings"):
+        # A second run would mint new symbols for sizes that the rest of the graph has named.
+        with mode.shape_env.ignore_fresh_unbacked_symbols():
+            target(*args, **kwargs)
+        return node.meta["val"]
+    value = target(*args, **kwargs)
+    if bindings := symbolic_shapes.compute_unbacked_bindings(mode.shape_env, value):
+        node.meta["unbacked_bindings"] = bindings
+    return value
+
+
+def _store(node: Node, value: Any) -> None:
+    node.meta["val"] = value
+    if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+        node.meta["tensor_meta"] = _extract_tensor_metadata(value)
+    else:
+        node.meta.pop("tensor_meta", None)
+
+
+def _can_keep(old: Any, new: Any, node: Node) -> bool:
+    """Whether the node's users need no second look.
+
+    Inductor reads aliasing from fake storages, so a view must follow its base to a new one.
+    """
+    if not (isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor)):
+        return False
+    if not (old.layout == new.layout == torch.strided):
+        return False
+    bases = pytree.tree_leaves([n.meta.get("val") for n in node.all_input_nodes])
+    storages = {
+        t.untyped_storage()._cdata
+        for t in bases
+        if isinstance(t, torch.Tensor) and t.layout == torch.strided
+    }
+    return (
+        not old._is_view()
+        and storages.isdisjoint(t.untyped_storage()._cdata for t in (old, new))
+        and (old.dtype, old.device) == (new.dtype, new.device)
+        and same_size(old.shape, new.shape)
+        and same_size(old.stride(), new.stride())
+    )

@@ -1,0 +1,71 @@
+"""Keeps remarks inside Inductor's cache entries, so that the report stays true on a hit.
+
+Inductor stores the increments that a post-grad pass makes to ``counters["inductor"]`` with the
+compiled graph, and replays them on a hit of the FX or the AOTAutograd cache. Each batch of
+remarks rides there as the name of a counter, and is taken out again at once. The entry and its
+remarks therefore cannot part, not even in a remote cache.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import uuid
+from collections.abc import Sequence
+
+from torch._dynamo.utils import counters
+from torch.fx import GraphModule
+
+from fxgraft.host.journal import Journal
+from fxgraft.host.source import source_of
+from fxgraft.report import Remark
+
+_PREFIX = "fxgraft-ledger-1:"
+_CACHED_STAGES = ("joint", "post_grad", "schedule")
+
+
+class Ledger:
+    def __init__(self, journal: Journal, captured: GraphModule) -> None:
+        self._journal = journal
+        self._author = uuid.uuid4().hex
+        self._stored = 0
+        self._batches = 0
+        self.joint_ran = False
+        # Moving the model's code changes no cache key. So a line is stored as the position of a
+        # captured node, and looked up again in the graph that was captured this time.
+        modules = [m for m in captured.modules() if isinstance(m, GraphModule)]
+        self._lines = [source_of(node) for module in modules for node in module.graph.nodes]
+        self._positions = {line: index for index, line in enumerate(self._lines) if line}
+
+    def store(self) -> None:
+        """From a post-grad pass: put the remarks made since the last call into the entry."""
+        fresh, self._stored = self._journal.remarks[self._stored :], len(self._journal.remarks)
+        rows = [
+            dataclasses.asdict(r) | {"source": self._positions.get(r.source, r.source)}
+            for r in fresh
+            if r.stage in _CACHED_STAGES and not r.cached
+        ]
+        if rows:
+            self._batches += 1
+            counters["inductor"][_PREFIX + json.dumps([self._author, self._batches, rows])] += 1
+
+    def replay(self) -> None:
+        """After Inductor has compiled or loaded a graph: report what another compile stored."""
+        names = [name for name in counters["inductor"] if name.startswith(_PREFIX)]
+        for name in names:
+            del counters["inductor"][name]
+        batches = [json.loads(name.removeprefix(_PREFIX)) for name in names]
+        for author, _, rows in sorted(batches, key=lambda batch: batch[1]):
+            if author != self._author:
+                self._report(rows)
+        self._stored = len(self._journal.remarks)
+
+    def _report(self, rows: Sequence[dict]) -> None:
+        for row in rows:
+            # The FX cache can hit after the AOTAutograd cache missed and the joint passes ran.
+            if row["stage"] == "joint" and self.joint_ran:
+                continue
+            source = row["source"]
+            if isinstance(source, int):
+                source = self._lines[source]
+            self._journal.add(dataclasses.replace(Remark(**row), source=source, cached=True))

@@ -1,0 +1,73 @@
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler(monkeypatch):
+    """No test sees another's compiles. Graph caches are off, so that passes really run."""
+    monkeypatch.delenv("FXGRAFT_OPTIONS", raising=False)
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    with (
+        torch._inductor.config.patch(fx_graph_cache=False),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+    ):
+        yield
+
+
+@pytest.fixture
+def graph_caches(fresh_compiler):
+    """Turn the FX and AOTAutograd caches on. Put something unique in the key to start cold."""
+    with (
+        torch._inductor.config.patch(fx_graph_cache=True),
+        torch._functorch.config.patch(enable_autograd_cache=True),
+    ):
+        yield
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    """A folder on sys.path, and a way to install a plugin there by entry point."""
+    folder = tmp_path / "site"
+    folder.mkdir()
+    monkeypatch.syspath_prepend(folder)
+    yield Site(folder)
+    for name, module in list(sys.modules.items()):
+        if str(vars(module).get("__file__") if module else "").startswith(str(folder)):
+            del sys.modules[name]
+
+
+class Site:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def install(self, name, source, distribution=None):
+        """Install ``source`` as the package ``plugin_<distribution>``, and return its folder."""
+        distribution = distribution or name
+        package = self.folder / f"plugin_{distribution}"
+        package.mkdir()
+        (package / "__init__.py").write_text(textwrap.dedent(source))
+        info = self.folder / f"{distribution}-1.0.dist-info"
+        info.mkdir()
+        (info / "METADATA").write_text(f"Name: {distribution}\nVersion: 1.0\n")
+        (info / "entry_points.txt").write_text(f"[fxgraft]\n{name} = {package.name}\n")
+        return package
+
+    def run(self, script, *args, **env):
+        """Run a script in a new process that sees this folder, and return what it printed."""
+        path = self.folder.parent / "script.py"
+        path.write_text(textwrap.dedent(script))
+        search = os.pathsep.join(filter(None, [str(self.folder), os.environ.get("PYTHONPATH")]))
+        done = subprocess.run(
+            [sys.executable, str(path), *args],
+            env=os.environ | {"PYTHONPATH": search, "PYTHONDONTWRITEBYTECODE": "1"} | env,
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout
