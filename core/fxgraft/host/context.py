@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from fxgraft.errors import PluginError, suggest
 from fxgraft.host.source import source_of
+from fxgraft.inductor.gradients import output_of
 from fxgraft.report import Status
 
 if TYPE_CHECKING:
@@ -70,6 +71,15 @@ class Context:
         unless ``quiet``: use that to probe, where a refusal costs the user nothing.
         """
         return self._host.ask(hook, self._site, arguments, quiet=quiet)
+
+    def expect_zero_gradient(self, tangent: Node) -> None:
+        """Say that this tangent of a joint graph is large, and that callers rarely supply it.
+
+        The host then spares the memory of autograd's zeros where it can, and
+        ``fxgraft.inductor.gradients.is_zero_gradient`` recognises them without reading them.
+        """
+        if (position := output_of(tangent)) is not None:
+            self._host.journal.spared_outputs.add(position)
 
     def reject(self, answer: Answer, reason: str, node: Node | None = None) -> None:
         """Report that ``answer`` is invalid. Its plugin fails, and is not asked again."""

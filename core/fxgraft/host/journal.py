@@ -21,6 +21,8 @@ class Journal:
         """
         self.remarks: list[Remark] = []
         self.failed: set[str] = set()
+        self.spared_outputs: set[int] = set()
+        """Outputs whose gradient a pass expects to be zero. Cached along with the remarks."""
         self.recorder = Recorder()
         self._observe = observe
         self._warned = set() if warned is None else warned

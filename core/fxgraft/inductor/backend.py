@@ -18,6 +18,7 @@ from fxgraft.host.source import first_source
 from fxgraft.inductor import scopes
 from fxgraft.inductor.adapter import SEAMS, StagePass
 from fxgraft.inductor.config import config_patches
+from fxgraft.inductor.gradients import spare_zeros
 from fxgraft.inductor.key import cache_key
 from fxgraft.inductor.ledger import Ledger
 from fxgraft.inductor.retrace import run_pre_grad
@@ -81,7 +82,8 @@ class _Compile:
                 )
         finally:
             self._ledger.replay()
-        return compiled
+        spared = self._host.journal.spared_outputs
+        return spare_zeros(compiled, sorted(spared)) if spared else compiled
 
     def _inner_compile(self, gm: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
         """Compiles one graph after partitioning; for the backward, on its first use."""

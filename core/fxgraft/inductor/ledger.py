@@ -47,7 +47,8 @@ class Ledger:
         ]
         if rows:
             self._batches += 1
-            counters["inductor"][_PREFIX + json.dumps([self._author, self._batches, rows])] += 1
+            batch = [self._author, self._batches, rows, sorted(self._journal.spared_outputs)]
+            counters["inductor"][_PREFIX + json.dumps(batch)] += 1
 
     def replay(self) -> None:
         """After Inductor has compiled or loaded a graph: report what another compile stored."""
@@ -55,9 +56,10 @@ class Ledger:
         for name in names:
             del counters["inductor"][name]
         batches = [json.loads(name.removeprefix(_PREFIX)) for name in names]
-        for author, _, rows in sorted(batches, key=lambda batch: batch[1]):
+        for author, _, rows, spared in sorted(batches, key=lambda batch: batch[1]):
             if author != self._author:
                 self._report(rows)
+                self._journal.spared_outputs.update(spared)
         self._stored = len(self._journal.remarks)
 
     def _report(self, rows: Sequence[dict]) -> None:
