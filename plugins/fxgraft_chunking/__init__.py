@@ -1,8 +1,40 @@
-"""Chunked losses."""
+"""The ``chunking`` built-in: computes a loss a few rows at a time, never holding its logits."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from torch.fx import Node
 
 import fxgraft
+from fxgraft_chunking import ops  # noqa: F401  (a cached graph needs them, and runs no pass)
+from fxgraft_chunking.chunk_pass import chunk_losses
+from fxgraft_chunking.chunk_rules import chunk_rule
+from fxgraft_chunking.options import Options
+from fxgraft_chunking.scale_rules import scale_rule
+
+__all__: list[str] = []
+
+
+@fxgraft.hookimpl
+def plugin_options() -> type:
+    return Options
 
 
 @fxgraft.hookimpl
 def graph_passes() -> list[fxgraft.Pass]:
-    return []
+    return [fxgraft.Pass("chunking", chunk_losses, stage="joint")]
+
+
+@fxgraft.hookimpl
+def propagate_scale(
+    node: Node, scales: Mapping[Node, fxgraft.Scale]
+) -> fxgraft.Scale | fxgraft.Refuse | None:
+    return scale_rule(node, scales)
+
+
+@fxgraft.hookimpl
+def propagate_chunk(
+    node: Node, splits: Mapping[Node, int]
+) -> fxgraft.Split | fxgraft.Refuse | None:
+    return chunk_rule(node, splits)

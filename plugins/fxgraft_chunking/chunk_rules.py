@@ -1,0 +1,210 @@
+"""The built-in answers to ``propagate_chunk``, by family.
+
+Reshapes, and slices along the rows, are not here. They change which rows a value holds, which
+``rows`` tracks.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fxgraft import Refuse, Split
+from fxgraft.inductor.fakes import same_size
+from fxgraft_chunking.nodes import (
+    arguments,
+    aten,
+    is_pointwise,
+    is_tensor,
+    packet,
+    prims,
+    shape,
+    tags,
+    tensors,
+    value,
+)
+
+Rule = Callable[[Node, Mapping[Node, int]], Split | Refuse]
+
+
+def chunk_rule(node: Node, splits: Mapping[Node, int]) -> Split | Refuse | None:
+    if torch.Tag.nondeterministic_seeded in tags(node):
+        return Refuse(f"{node.target} is random, and would draw other numbers in chunks")
+    if node.target is operator.getitem or not hasattr(node.target, "_schema"):
+        return None
+    if node.target._schema.is_mutable:  # type: ignore[union-attr]
+        return Refuse(f"{node.target} writes to its input")
+    # max and min are pointwise with a second tensor, and reductions without.
+    if is_pointwise(node) or node.target in (aten.max.other, aten.min.other):
+        return pointwise(node, splits)
+    rule = RULES.get(packet(node))
+    return rule(node, splits) if rule else None
+
+
+def _mixes_rows(node: Node) -> Refuse:
+    return Refuse(f"{node.target} works across the rows that would be split")
+
+
+def _rank(node: Node) -> int:
+    return tensors(node)[0].ndim
+
+
+def _results(node: Node, dim: int) -> Any:
+    return dim if is_tensor(node) else (dim,) * len(value(node))
+
+
+def pointwise(node: Node, splits: Mapping[Node, int]) -> Split | Refuse:
+    """Shapes align from the right. An input of size 1 there is broadcast, and stays whole."""
+    from_right = {dim - _rank(source) for source, dim in splits.items()}
+    if len(from_right) > 1:
+        return _mixes_rows(node)
+    dim = from_right.pop()
+    size = tensors(node)[0].shape[dim]
+    inputs = {
+        source: dim + _rank(source)
+        for source in node.all_input_nodes
+        if is_tensor(source) and _rank(source) >= -dim and not same_size([shape(source)[dim]], [1])
+    }
+    if not all(same_size([shape(source)[d]], [size]) for source, d in splits.items()):
+        return _mixes_rows(node)
+    return Split(_results(node, dim + _rank(node)), inputs)
+
+
+def reduced_dims(node: Node) -> list[int]:
+    named = arguments(node)
+    dims = named.get("dim", named.get("dims"))
+    rank = _rank(node.all_input_nodes[0])
+    dims = [dims] if isinstance(dims, int) else dims or range(rank)
+    return sorted(dim % rank for dim in dims)
+
+
+def reduction(join: Any = None) -> Rule:
+    """Keeps rows that it does not reduce. Over the rows, ``join`` combines partial results."""
+
+    def rule(node: Node, splits: Mapping[Node, int]) -> Split | Refuse:
+        [dim], reduced = splits.values(), reduced_dims(node)
+        if dim in reduced:
+            return Split(join) if join else _mixes_rows(node)
+        kept = _rank(node) == _rank(node.all_input_nodes[0])
+        return Split(_results(node, dim if kept else dim - sum(d < dim for d in reduced)))
+
+    return rule
+
+
+def along(*operands: str, dim_name: str = "dim") -> Rule:
+    """Works along its ``dim`` alone, on operands of one rank that agree in the other sizes."""
+
+    def rule(node: Node, splits: Mapping[Node, int]) -> Split | Refuse:
+        named = arguments(node)
+        given = [named.get(name) for name in operands]
+        flat = [item for g in given for item in (g if isinstance(g, (list, tuple)) else [g])]
+        inputs: list[Any] = [item for item in flat if is_tensor(item)]
+        dims = named[dim_name]
+        dim, rank = next(iter(splits.values())), _rank(inputs[0])
+        worked = [d % rank for d in ([dims] if isinstance(dims, int) else dims)]
+        if set(splits.values()) != {dim} or dim in worked or not set(splits) <= set(inputs):
+            return _mixes_rows(node)
+        # gather and scatter accept an index with fewer rows, which means the leading ones.
+        size = shape(next(iter(splits)))[dim]
+        if not all(_rank(i) == rank and same_size([shape(i)[dim]], [size]) for i in inputs):
+            return Refuse(f"the inputs of {node.target} differ in their number of rows")
+        return Split(_results(node, dim), dict.fromkeys(inputs, dim))
+
+    return rule
+
+
+def select(node: Node, splits: Mapping[Node, int]) -> Split | Refuse:
+    [(source, dim)] = splits.items()
+    dropped = arguments(node)["dim"] % _rank(source)
+    return _mixes_rows(node) if dim == dropped else Split(_results(node, dim - (dropped < dim)))
+
+
+def permute(node: Node, splits: Mapping[Node, int]) -> Split:
+    [dim] = splits.values()
+    return Split([d % _rank(node) for d in arguments(node)["dims"]].index(dim))
+
+
+def expand(node: Node, splits: Mapping[Node, int]) -> Split | Refuse:
+    [(source, dim)] = splits.items()
+    out = dim + _rank(node) - _rank(source)
+    return Split(out) if same_size([shape(source)[dim]], [shape(node)[out]]) else _mixes_rows(node)
+
+
+def pad(node: Node, splits: Mapping[Node, int]) -> Split | Refuse:
+    [dim] = splits.values()
+    first = 2 * (_rank(node) - 1 - dim)
+    untouched = all(amount == 0 for amount in arguments(node)["pad"][first : first + 2])
+    return Split(dim) if untouched else _mixes_rows(node)
+
+
+def index(node: Node, splits: Mapping[Node, int]) -> Split | Refuse:
+    """Indexing, or its backward, with one index vector that picks columns or table rows."""
+    named = arguments(node)
+    table, values = named["self"], named.get("values")
+    used = [(dim, item) for dim, item in enumerate(named["indices"]) if item is not None]
+    if len(used) != 1 or value(used[0][1]).dtype == torch.bool:
+        return _mixes_rows(node)
+    [(axis, picks)], (source, dim) = used, next(iter(splits.items()))
+    if values is None and dict(splits) == {picks: dim}:
+        return Split(axis + dim)
+    if picks in splits or _rank(picks) != 1 or dim == axis or set(splits.values()) != {dim}:
+        return _mixes_rows(node)
+    if values is None:
+        return Split(dim)
+    if _rank(source) != _rank(table):
+        return _mixes_rows(node)
+    position = dim - _rank(table)
+    if _rank(values) < -position or same_size([shape(values)[position]], [1]):
+        return Split(dim, {table: dim})
+    return Split(dim, {table: dim, values: position + _rank(values)})
+
+
+def matmul(node: Node, splits: Mapping[Node, int]) -> Split | Refuse:
+    """As an einsum: a split index that survives splits the result, and ``k`` is summed over."""
+    *bias, left, right = (arg for arg in node.args if isinstance(arg, Node))
+    batch = "b" * (_rank(node) - 2)
+    labels = [(left, batch + "mk"), (right, batch + "kn")]
+    labels += [(b, "mn"[2 - _rank(b) :]) for b in bias]
+    split = {letters[splits[source]] for source, letters in labels if source in splits}
+    if len(split) != 1 or left is right:
+        return _mixes_rows(node)
+    letter = split.pop()
+    if letter == "k" and bias:
+        return Refuse(f"{node.target} would add its bias once for every chunk")
+    inputs = {
+        source: letters.index(letter)
+        for source, letters in labels
+        if letter in letters and not same_size([shape(source)[letters.index(letter)]], [1])
+    }
+    return Split("sum" if letter == "k" else (batch + "mn").index(letter), inputs)
+
+
+def _ops(names: str) -> list[Any]:
+    return [getattr(aten, name) for name in names.split()]
+
+
+_FAMILIES: list[tuple[Rule, list[Any]]] = [
+    (reduction("sum"), [aten.sum]),
+    (reduction("amax"), [aten.amax]),
+    (reduction("amin"), [aten.amin]),
+    (reduction(), _ops("mean prod max min argmax argmin any all var std var_mean logsumexp")),
+    (reduction(), [aten.linalg_vector_norm, prims.var]),
+    (along("self"), _ops("slice split split_with_sizes cumsum cumprod logcumsumexp topk sort")),
+    (along("self"), _ops("_softmax _log_softmax index_select")),
+    (along("self", dim_name="dims"), [aten.flip]),
+    (along("a", dim_name="dims"), [prims.rev]),
+    (along("self", "index", "src"), _ops("gather scatter scatter_add scatter_reduce")),
+    (along("self", "src"), [aten.slice_scatter]),
+    (along("tensors"), [aten.cat]),
+    (select, [aten.select, aten.unbind]),
+    (permute, [aten.permute]),
+    (expand, [aten.expand]),
+    (pad, [aten.constant_pad_nd]),
+    (index, _ops("index _unsafe_index index_put _unsafe_index_put")),
+    (matmul, [aten.mm, aten.addmm, aten.bmm]),
+]
+RULES: dict[Any, Rule] = {op: rule for rule, ops in _FAMILIES for op in ops}

@@ -1,0 +1,161 @@
+"""Replaces a region by calls of the loop op."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fxgraft_chunking import ops
+from fxgraft_chunking.body import Body
+from fxgraft_chunking.deferral import Deferral
+from fxgraft_chunking.editor import Editor
+from fxgraft_chunking.nodes import (
+    CASTS,
+    Declined,
+    aten,
+    closure,
+    is_backward,
+    is_tangent,
+    is_view,
+    packet,
+    shape,
+    value,
+)
+from fxgraft_chunking.region import Region
+from fxgraft_chunking.schedule import Loop, body
+
+
+class Emitter:
+    def __init__(self, editor: Editor, region: Region, chunk_rows: Any) -> None:
+        self._editor, self._region, self._chunk_rows = editor, region, chunk_rows
+        self._new: dict[Node, Node] = {}
+        """What replaces each member that has left a loop."""
+        self._calls: list[Node] = []
+
+    def recomputing(self, loops: list[Loop]) -> None:
+        for loop in loops:
+            with self._editor.before(self._place(loop), like=loop.results[0]):
+                code = self._body(loop, {}, ())
+                self._finish(code, loop.results, self._run(ops.loop, code))
+        self._commit()
+
+    def deferring(self, loops: list[Loop], deferral: Deferral) -> None:
+        editor, (first, second) = self._editor, loops
+        early = [node for node in first.results if self._region.outside_users(node)]
+        with editor.before(self._place(first), like=self._region.seed):
+            code = self._body(Loop(early + second.results), self._at_one(deferral), deferral.scaled)
+            outputs = self._run(ops.loop, code)
+            self._finish(code, early, outputs[: len(early)])
+
+        with editor.before(self._place(second), like=second.results[0]):
+            late, scaled = outputs[len(early) :], [n in deferral.scaled for n in second.results]
+            factor = editor.reshape(deferral.factor, [])
+            if deferral.zeros:
+                fallback = self._body(Loop(second.results), {}, deferral.scaled)
+                late = self._run(ops.rescale, fallback, late, scaled, factor, deferral.zeros)
+            else:
+                late = [
+                    editor.call(aten.mul.Tensor, output, factor) if is_scaled else output
+                    for output, is_scaled in zip(late, scaled)
+                ]
+            self._finish(code, second.results, late)
+        self._commit()
+
+    def _place(self, loop: Loop) -> Node:
+        """The first outside user of a result: the loop waits until it is needed."""
+        users = {user for node in loop.results for user in self._region.outside_users(node)}
+        return next((n for n in self._editor.graph.nodes if n in users), loop.results[-1])
+
+    def _at_one(self, deferral: Deferral) -> dict[Node, Node]:
+        """Copies of the scaled nodes outside the loop, at a factor of 1."""
+        editor = self._editor
+        copies = {node: editor.full(shape(node), 0, like=node) for node in deferral.zeros}
+        copies[deferral.factor] = editor.full(shape(deferral.factor), 1, like=deferral.factor)
+        for node in deferral.scaled:
+            if node not in self._region.members:
+                args, kwargs = torch.fx.map_arg(
+                    (node.args, node.kwargs), lambda n: copies.get(n, n)
+                )
+                copies[node] = editor.call(node.target, *args, **kwargs)
+        return copies
+
+    def _body(self, loop: Loop, stand_ins: Mapping[Node, Node], scaled: Collection[Node]) -> Body:
+        region = self._region
+        code = Body(self._editor, region, body(region, loop), {**self._new, **stand_ins})
+        for node in loop.results:
+            dtype = value(node).dtype
+            # A value that is summed or scaled later stays in fp32, to be rounded just once.
+            goes_on = region.members[node].result == "sum" or node in scaled
+            if goes_on and dtype.is_floating_point and dtype.itemsize < 4:
+                code.export(node, torch.float32, exact=not _is_upcast(node))
+            else:
+                code.export(node, dtype, exact=False)
+        return code
+
+    def _run(self, op: Any, code: Body, *leading: Any) -> list[Node]:
+        try:
+            text = code.program.dumps()
+        except TypeError as error:
+            raise Declined(str(error), self._region.seed) from None
+        call = self._editor.call(
+            op, *leading, text, code.tensors, code.sizes, self._region.rows, self._chunk_rows
+        )
+        self._calls.append(call)
+        return [self._editor.call(operator.getitem, call, i) for i in range(len(value(call)))]
+
+    def _finish(self, code: Body, members: list[Node], outputs: list[Node]) -> None:
+        for node, output in zip(members, outputs):
+            if not (value(output).dtype == torch.float32 and _is_upcast(node)):
+                output = self._editor.cast(output, value(node).dtype)
+            self._new[node] = code.restore(node, output)
+
+    def _commit(self) -> None:
+        graph = self._editor.graph
+        for old, new in self._new.items():
+            old.replace_all_uses_with(new)
+        self._editor.sort()
+        graph.eliminate_dead_code()
+        late = closure(filter(is_tangent, graph.nodes), lambda node: node.users)
+        for call in (call for call in self._calls if call.users):
+            if call in late:
+                self._shield_from_mutation(call)
+            elif not is_backward(call):
+                _mark_forward(call)
+
+    def _shield_from_mutation(self, call: Node) -> None:
+        """The backward rebuilds the logits, so it must not see an input that was updated since."""
+        graph = self._editor.graph
+        mutated = {
+            n.args[0] for n in graph.find_nodes(op="call_function", target=aten.copy_.default)
+        }
+        for source in call.all_input_nodes:
+            bases = closure([source], lambda n: n.all_input_nodes[:1] if is_view(n) else ())
+            if not mutated.isdisjoint(bases):
+                first = self._calls[0]
+                with self._editor.before(first if first is not call else call, like=first):
+                    kept = self._editor.call(ops.keep, source)
+                kept.meta["partitioner_tag"] = "must_be_in_forward"
+                call.replace_input_with(source, kept)
+                self._editor.sort()
+
+
+def _mark_forward(call: Node) -> None:
+    for node in closure([call], lambda n: filter(is_backward, n.all_input_nodes)):
+        node.meta.pop("autograd_backward", None)
+        if node.meta.get("partitioner_tag") == "is_backward":
+            node.meta["partitioner_tag"] = "is_forward"
+
+
+def _is_upcast(node: Node) -> bool:
+    """Whether a 16-bit value is only ever turned into fp32, as autocast's gradients are."""
+    views = closure([node], lambda n: filter(is_view, n.users))
+    users = [user for view in views for user in view.users if user not in views]
+    return (
+        value(node).dtype.itemsize == 2
+        and all(packet(user) in CASTS and value(user).dtype == torch.float32 for user in users)
+        and not any(view.target is aten.view.dtype for view in views)
+    )

@@ -1,0 +1,189 @@
+"""Runs a loop's program over the rows, one chunk at a time."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxgraft.inductor.kernels import RowKernel
+from fxgraft_chunking.matmuls import write_product
+from fxgraft_chunking.program import Program, Result, loads, op_named, resolve, run_step
+from fxgraft_chunking.stages import Stages
+
+MAX_VARIANTS = 8
+"""A loop whose other sizes keep changing, like a contrastive loss's, stops compiling for each."""
+_variants: dict[str, dict[Any, _Variant]] = {}
+
+
+def allocate_results(
+    program: Program, tensors: Sequence[Tensor], sizes: Sequence[int], rows: int
+) -> list[Tensor]:
+    device = tensors[next(s for s in program.steps if s.op == "block").args[0]].device
+    return [
+        torch.empty(
+            [rows] * (result.join == "rows") + resolve(result.shape, None, rows, sizes),
+            dtype=result.dtype,
+            device=device,
+        )
+        for result in program.results
+    ]
+
+
+def run_loop(
+    text: str, tensors: Sequence[Tensor], sizes: Sequence[int], rows: int, chunk_rows: int
+) -> list[Tensor]:
+    program = loads(text)
+    results = allocate_results(program, tensors, sizes, rows)
+    # The graph holds its own casts, and its gradients.
+    with torch.no_grad(), torch.autocast(results[0].device.type, enabled=False):
+        chunks = list(_chunks(rows, max(1, chunk_rows)))
+        first = _inputs(program, tensors, chunks[0])
+        run = _Run(program, _variant(text, first, sizes), results, sizes, chunks[0].stop)
+        for chunk in chunks:
+            run.chunk(chunk, first if chunk.start == 0 else _inputs(program, tensors, chunk))
+    return results
+
+
+def _chunks(rows: int, most: int) -> Iterator[slice]:
+    """Chunks of nearly equal size, the largest first. A last one of a few rows would be slow."""
+    count = -(-rows // most)
+    size, longer = divmod(rows, count)
+    for index in range(count):
+        start = index * size + min(index, longer)
+        yield slice(start, start + size + (index < longer))
+
+
+def _inputs(program: Program, tensors: Sequence[Tensor], chunk: slice) -> dict[int, Tensor]:
+    values = {}
+    for index, step in enumerate(program.steps):
+        if step.op == "whole":
+            values[index] = tensors[step.args[0]]
+        elif step.op == "block":
+            table, *picks = (tensors[position] for position in step.args)
+            block = table.index_select(0, picks[0][chunk]) if picks else table[chunk]
+            values[index] = block.contiguous()
+    return values
+
+
+class _Variant:
+    """A program's stages and compiled kernel, for one set of sizes other than the rows."""
+
+    def __init__(self, stages: Stages, compiled: bool) -> None:
+        self.stages = stages
+        self._kernel = RowKernel(stages.kernel) if compiled else None
+
+    def kernel(self, blocks: list[Tensor], fixed: list[Tensor]) -> Callable[..., Sequence[Tensor]]:
+        if self._kernel is not None:
+            try:
+                return self._kernel.prepare(blocks, fixed)
+            except Exception as error:
+                self._kernel = None
+                reason = f"fxgraft runs a chunked loss unfused, since compiling it failed: {error}"
+                warnings.warn(reason, RuntimeWarning, stacklevel=1)
+        return self.stages.kernel
+
+
+def _variant(text: str, inputs: dict[int, Tensor], sizes: Sequence[int]) -> _Variant:
+    program = loads(text)
+    layouts = [
+        (
+            t.shape[1:] if program.steps[i].op == "block" else (t.shape, t.stride()),
+            t.dtype,
+            t.device,
+        )
+        for i, t in inputs.items()
+    ]
+    key, known = (*layouts, *sizes), _variants.setdefault(text, {})
+    if key not in known:
+        known[key] = _Variant(Stages(program, inputs, sizes), compiled=len(known) < MAX_VARIANTS)
+    return known[key]
+
+
+class _Run:
+    """The buffers of one call of the loop."""
+
+    def __init__(
+        self,
+        program: Program,
+        variant: _Variant,
+        results: list[Tensor],
+        sizes: Sequence[int],
+        most_rows: int,
+    ) -> None:
+        self._program, self._variant, self._sizes = program, variant, sizes
+        self._results = list(zip(program.results, results))
+        stages = self._stages = variant.stages
+        # Returned logits are computed in their place.
+        self._in_place = {
+            spec.step: result
+            for spec, result in self._results
+            if spec.step in stages.heads and result.dtype == stages.examples[spec.step].dtype
+        }
+        own = [s for s in (*stages.heads, *stages.feeds) if s not in stages.overwrites]
+        self._buffers = {
+            step: results[0].new_empty(
+                (most_rows, stages.width(step)), dtype=stages.examples[step].dtype
+            )
+            for step in own
+            if step not in self._in_place
+        }
+
+    def chunk(self, chunk: slice, values: dict[int, Tensor]) -> None:
+        stages, steps, rows = self._stages, self._program.steps, chunk.stop - chunk.start
+        buffers = {step: buffer[:rows] for step, buffer in self._buffers.items()}
+        buffers |= {step: result[chunk] for step, result in self._in_place.items()}
+        for head in stages.heads:
+            operands = [self._operand(read, values) for read in steps[head].reads()]
+            matmul = op_named(steps[head].op).overloadpacket
+            values[head] = matmul(*operands, **steps[head].kwargs, out=buffers[head])
+
+        partials = self._run_kernel(chunk, values, buffers)
+        for spec, result in self._results:
+            if spec.step in stages.tails:
+                left, right = (self._operand(read, values) for read in steps[spec.step].reads())
+                out = result[chunk] if spec.join == "rows" else result
+                add = spec.join != "rows" and chunk.start > 0
+                write_product(out, left if spec.join == "rows" else left.T, right, add, spec.exact)
+            elif spec.step in partials:
+                _join(spec, result, partials[spec.step], is_first=chunk.start == 0)
+            elif spec.step in stages.heads and self._in_place.get(spec.step) is not result:
+                result[chunk] = values[spec.step]
+
+    def _run_kernel(
+        self, chunk: slice, values: dict[int, Tensor], buffers: dict[int, Tensor]
+    ) -> dict[int, Tensor]:
+        stages = self._stages
+        blocks = [values[step] for step in stages.blocks]
+        blocks += [buffers[feed] for feed in stages.feeds if feed not in stages.overwrites]
+        blocks += [
+            result[chunk]
+            for spec, result in self._results
+            if spec.join == "rows" and spec.step in stages.written
+        ]
+        if not blocks:
+            return {}
+        fixed = [values[step] for step in stages.fixed]
+        partials = self._variant.kernel(blocks, fixed)(*blocks, *fixed)
+        for feed in stages.feeds:
+            values[feed] = buffers[stages.overwrites.get(feed, feed)].view(stages.shape_of(feed))
+        return dict(zip(stages.returned, partials))
+
+    def _operand(self, step: int, values: dict[int, Tensor]) -> Tensor:
+        if step not in values:
+            transpose = self._program.steps[step]
+            self._operand(transpose.reads()[0], values)
+            values[step] = run_step(transpose, values, None, self._sizes)
+        return values[step]
+
+
+def _join(spec: Result, total: Tensor, partial: Tensor, is_first: bool) -> None:
+    if is_first:
+        total.copy_(partial)
+    elif spec.join == "sum":
+        total.add_(partial)
+    else:
+        (torch.maximum if spec.join == "amax" else torch.minimum)(total, partial, out=total)

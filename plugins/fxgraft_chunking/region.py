@@ -1,0 +1,192 @@
+"""Grows the part of the graph that runs inside the loop, starting from the logits.
+
+Every user of a wide value must join, or that value would be needed whole. Producers join where
+that helps: of wide values (a teacher's logits, a one-hot gradient), and of per-row values that
+lead from one member to another (the log of a softmax's sum).
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+
+from torch.fx import Node
+
+import fxgraft
+from fxgraft_chunking.editor import Editor
+from fxgraft_chunking.nodes import (
+    MATMULS,
+    Declined,
+    aten,
+    closure,
+    has_effect,
+    hint,
+    is_tensor,
+    is_view,
+    packet,
+    shape,
+    value,
+)
+from fxgraft_chunking.placement import Operand, Placement, Placer
+from fxgraft_chunking.respell import respell
+from fxgraft_chunking.rows import Layout
+from fxgraft_chunking.seeds import SHRINK, depth
+
+
+class Region:
+    def __init__(self, editor: Editor, ctx: fxgraft.Context, seed: Node, dim: int) -> None:
+        """Raises Declined. ``dim`` is the dimension of ``seed`` that holds the rows."""
+        self.seed, self.rows = seed, shape(seed)[dim]
+        self.members: dict[Node, Placement] = {}
+        self.layouts: dict[Node, Layout] = {}
+        """For the members that have rows; the others are joins, or have several results."""
+        self.wide: dict[Node, None] = {}
+        self.costly: set[Node] = set()
+        """The wide members that take a matmul to rebuild."""
+        self._editor, self._placer = editor, Placer(ctx)
+        self._narrow_width = max(depth(seed), hint(shape(seed)[1 - dim]) // SHRINK)
+        self._tried: set[Node] = set()
+        self._leads_on: dict[Node, None] = {}
+
+        if not self._pull(seed, Layout((dim,))):
+            raise Declined(f"{seed.target} cannot be split by rows", seed)
+        while self._grow():
+            pass
+        self._hand_out_cheap_values()
+
+    def is_internal(self, source: Node, user: Node) -> bool:
+        """Whether ``user`` can take its block of ``source`` straight from the same loop."""
+        if source not in self.members or user not in self.members:
+            return False
+        if user.target is operator.getitem:
+            return True
+        operand = self.members[user].inputs.get(source)
+        return (
+            operand is not None
+            and source in self.layouts
+            and operand.layout == self.layouts[source]
+        )
+
+    def outside_users(self, node: Node) -> list[Node]:
+        return [user for user in node.users if not self.is_internal(node, user)]
+
+    def _grow(self) -> bool:
+        size = len(self.members), len(self._tried)
+        for node in list(self._editor.graph.nodes):
+            if node.op == "call_function" and node not in self.members and node.users:
+                self._push(node)
+        self._leads_on = closure(self.members, lambda node: node.users)
+        for member in list(self.members):
+            self._pull_inputs(member)
+        return size != (len(self.members), len(self._tried))
+
+    def _push(self, node: Node) -> None:
+        """Let ``node`` join if it uses a wide member."""
+        sources = sorted(
+            (source for source in node.all_input_nodes if source in self.wide),
+            key=lambda source: source not in self.costly,
+        )
+        required = any(source in self.costly for source in sources)
+        if not sources or (node in self._tried and not required):
+            return
+        self._tried.add(node)
+        if packet(node) in (aten.sym_size, aten.sym_numel, aten.sym_stride):
+            node.replace_all_uses_with(self._editor.size(value(node)))
+            return
+        known = {source: self.layouts[source] for source in sources}
+        previous, following = node.prev, node.next
+        if respell(self._editor, node, known[sources[0]]):
+            for new in list(_between(previous, following)):
+                if new.op == "call_function" and new.users and new not in self.members:
+                    self._push(new)
+            return
+        try:
+            self._add(node, self._placer.forward(node, known))
+        except Declined:
+            if required:
+                raise
+
+    def _pull_inputs(self, member: Node) -> None:
+        if packet(member) in MATMULS:
+            return  # the hidden states: beyond them lies the rest of the model
+        for source, operand in list(self.members[member].inputs.items()):
+            layout = operand.layout
+            if layout is None or source in self.members or source.op != "call_function":
+                continue
+            if self._is_wide(source, layout) or (
+                source in self._leads_on and packet(source) not in MATMULS
+            ):
+                self._pull(source, layout)
+
+    def _pull(self, node: Node, layout: Layout) -> bool:
+        if node.target is operator.getitem or has_effect(node):
+            return False
+        if packet(node) in MATMULS and hint(layout.width(shape(node))) <= depth(node):
+            return False
+        users = [user for user in node.users if user in self.members]
+        if new := respell(self._editor, node):
+            for user in users:
+                inputs = self.members[user].inputs
+                if node in inputs:
+                    inputs[new] = inputs.pop(node)
+            return self._pull(new, layout)
+        placement = self._placer.backward(node, layout)
+        if placement is not None:
+            self._add(node, placement)
+        return placement is not None
+
+    def _add(self, node: Node, placement: Placement) -> None:
+        self.members[node] = placement
+        if isinstance(placement.result, Operand):
+            layout = placement.result.layout
+            assert layout is not None
+            self.layouts[node] = layout
+            is_matmul = packet(node) in MATMULS
+            narrows = is_matmul and hint(layout.width(shape(node))) <= depth(node)
+            if self._is_wide(node, layout) and not narrows:
+                self.wide[node] = None
+        self._pull_inputs(node)
+        sources = node.all_input_nodes
+        if node.target is operator.getitem:
+            sources = sources[0].all_input_nodes
+        if node in self.wide and (packet(node) in MATMULS or not self.costly.isdisjoint(sources)):
+            self.costly.add(node)
+        if not is_tensor(node):
+            for user in list(node.users):
+                if user.target is not operator.getitem:
+                    raise Declined(f"the results of {node.target} are used as a whole", node)
+                self._add(user, Placement({}, placement.result[user.args[1]]))
+
+    def _is_wide(self, node: Node, layout: Layout) -> bool:
+        return hint(layout.width(shape(node))) > self._narrow_width
+
+    def _hand_out_cheap_values(self) -> None:
+        """Where the outside uses a view or a cheap wide value, let it make its own.
+
+        What remains to leave the loop whole must be returned by the function anyway.
+        """
+        graph = self._editor.graph
+        for node in [node for node in reversed(graph.nodes) if node in self.wide]:
+            users = [user for user in self.outside_users(node) if user.users or user.op == "output"]
+            is_cheap = node not in self.costly and node.target is not operator.getitem
+            if users and (is_view(node) or is_cheap):
+                with graph.inserting_after(node):
+                    twin = graph.node_copy(node)
+                for user in users:
+                    user.replace_input_with(node, twin)
+                    if user in self.members and node in self.members[user].inputs:
+                        inputs = self.members[user].inputs
+                        inputs[twin] = inputs.pop(node)
+            elif users:
+                reached = closure(users, lambda n: n.users if is_view(n) else ())
+                if blocker := next(
+                    (n for n in reached if n.op != "output" and not is_view(n)), None
+                ):
+                    raise Declined(f"{blocker.target} needs all the rows at once", blocker)
+
+
+def _between(first: Node, last: Node) -> Iterator[Node]:
+    node = first.next
+    while node is not last and node.op != "output" and node.op != "root":
+        yield node
+        node = node.next

@@ -1,0 +1,196 @@
+"""Respells ops of a loss in terms of the few that move rows: reshape, slice and slice_scatter."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fxgraft.inductor.fakes import same_size
+from fxgraft_chunking.chunk_rules import reduced_dims
+from fxgraft_chunking.editor import Editor
+from fxgraft_chunking.nodes import (
+    CASTS,
+    RESHAPES,
+    arguments,
+    aten,
+    count,
+    hint,
+    packet,
+    prims,
+    shape,
+    value,
+)
+from fxgraft_chunking.rows import Layout
+
+
+def respell(editor: Editor, node: Node, layout: Layout | None = None) -> Node | None:
+    """Replace ``node`` if it has a better spelling, and return what took its place.
+
+    ``layout`` is that of the node's first large input, where it is known.
+    """
+    rule = _RULES.get(packet(node))
+    if rule is None:
+        return None
+    with editor.before(node):
+        new = rule(editor, node, layout)
+    if new is not None:
+        editor.replace(node, new)
+    return new
+
+
+def _bmm(editor: Editor, node: Node, layout: Layout | None) -> Node | None:
+    """A batch of one, or one matrix repeated over the batch, is a plain matmul."""
+    left: Any = node.args[0]
+    right: Any = node.args[1]
+    batch, rows, depth = shape(left)
+    if same_size([batch], [1]):
+        right = editor.call(aten.squeeze.dim, right, 0)
+        left = editor.call(aten.squeeze.dim, left, 0)
+    elif same_size([value(right).stride(0)], [0]):
+        right = editor.call(aten.select.int, right, 0, 0)
+        left = editor.reshape(left, [batch * rows, depth])
+    else:
+        return None
+    return editor.reshape(editor.call(aten.mm.default, left, right), shape(node))
+
+
+def _slice(editor: Editor, source: Node, dim: int, start: Any, length: Any) -> Node:
+    return editor.call(aten.slice.Tensor, source, dim, start, start + length)
+
+
+def _position(source: Node, dim: int, index: Any) -> Any:
+    return value(index) + shape(source)[dim] if hint(value(index)) < 0 else value(index)
+
+
+def _select(editor: Editor, node: Node, layout: Layout | None) -> Node:
+    source, dim, index = arguments(node).values()
+    row = _slice(editor, source, dim, _position(source, dim, index), 1)
+    return editor.call(aten.squeeze.dim, row, dim)
+
+
+def _select_scatter(editor: Editor, node: Node, layout: Layout | None) -> Node:
+    base, source, dim, index = arguments(node).values()
+    start = _position(base, dim, index)
+    row = editor.call(aten.unsqueeze.default, source, dim)
+    return editor.call(aten.slice_scatter.default, base, row, dim, start, start + 1)
+
+
+def _split(editor: Editor, node: Node, layout: Layout | None) -> Node | None:
+    if not all(user.target is operator.getitem for user in node.users):
+        return None
+    named, last = arguments(node), None
+    source, dim = named["self"], named["dim"]
+    for user in list(node.users):
+        index: Any = user.args[1]
+        if packet(node) is aten.unbind:
+            last = editor.call(aten.squeeze.dim, _slice(editor, source, dim, index, 1), dim)
+        else:
+            start = sum(part.shape[dim] for part in value(node)[:index])
+            last = _slice(editor, source, dim, start, shape(user)[dim])
+        editor.replace(user, last)
+    return last
+
+
+def _cat(editor: Editor, node: Node, layout: Layout | None) -> Node | None:
+    named = arguments(node)
+    parts, dim = named["tensors"], named["dim"] % len(shape(node))
+    stacked = [*shape(parts[0])[:dim], len(parts), *shape(parts[0])[dim:]]
+    view = next(iter(node.users))
+    is_stack = len(node.users) == 1 and packet(view) in RESHAPES and same_size(shape(view), stacked)
+    if is_stack and all(same_size(shape(part), shape(parts[0])) for part in parts):
+        # A stack arrives as a cat along the rows and a view. It does not move rows, though.
+        layers = [editor.call(aten.unsqueeze.default, part, dim) for part in parts]
+        result = editor.call(aten.cat.default, layers, dim)
+        view.replace_all_uses_with(result)
+        return result
+    thin = any(hint(shape(part)[dim]) == 1 for part in parts if count(shape(part)))
+    if layout is None or not (dim in layout.dims or thin):
+        return None
+    result, start = editor.full(shape(node), 0, like=node), 0
+    for part in (part for part in parts if count(shape(part))):
+        end = start + shape(part)[dim]
+        part = editor.cast(part, value(node).dtype)
+        result, start = editor.call(aten.slice_scatter.default, result, part, dim, start, end), end
+    return result
+
+
+def _reduce(editor: Editor, node: Node, layout: Layout | None) -> Node | None:
+    """Reduce each row first, then across rows; and take a mean across rows as a sum."""
+    source = node.all_input_nodes[0]
+    if layout is None or isinstance(value(node), (tuple, list)) or len(node.all_input_nodes) > 1:
+        return None
+    reduced = reduced_dims(node)
+    across = [dim for dim in reduced if dim in layout.dims]
+    within = [dim for dim in reduced if dim not in across and hint(shape(source)[dim]) != 1]
+    if not across or (not within and packet(node) in (aten.sum, aten.amax, aten.amin)):
+        return None
+    dtype = value(node).dtype
+    extreme = {aten.max: aten.amax, aten.min: aten.amin}.get(packet(node), packet(node))
+    op, options = extreme.default, {}
+    if packet(node) in (aten.sum, aten.mean):
+        exact = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
+        op, options = aten.sum.dim_IntList, {"dtype": exact}
+    result = editor.call(op, source, within, True, **options) if within else source
+    result = editor.call(op, result, across, True, **options)
+    if packet(node) is aten.mean:
+        result = editor.call(aten.div.Tensor, result, math.prod(shape(source)[d] for d in reduced))
+    return editor.reshape(editor.cast(result, dtype), shape(node))
+
+
+def _column_per_row(editor: Editor, table: Node, indices: list[Any]) -> Node | None:
+    """For ``table[arange(B)[:, None], arange(T), y]``, the index that ``gather`` would take."""
+    *rows, width = shape(table)
+    if len(indices) != len(rows) + 1 or not rows or None in indices:
+        return None
+    for axis, (index, size) in enumerate(zip(indices, rows)):
+        padded = (*[1] * (len(rows) - len(shape(index))), *shape(index))
+        expected = [size if other == axis else 1 for other in range(len(rows))]
+        if not (same_size(padded, expected) and _is_arange(index)):
+            return None
+    columns = indices[-1]
+    if not same_size(shape(columns), rows) or value(columns).dtype != torch.int64:
+        return None
+    wrapped = editor.call(aten.add.Tensor, columns, width)  # gather takes no negative index
+    columns = editor.call(
+        aten.where.self, editor.call(aten.lt.Scalar, columns, 0), wrapped, columns
+    )
+    return editor.call(aten.unsqueeze.default, columns, -1)
+
+
+def _is_arange(node: Any) -> bool:
+    while True:
+        is_identity = (packet(node), *node.args[1:]) in ((aten.mul, 1), (aten.add, 0))
+        keeps_value = packet(node) in CASTS and value(node).dtype in (torch.int32, torch.int64)
+        if not (is_identity or keeps_value or packet(node) in (*RESHAPES, aten.alias)):
+            break
+        node = node.args[0]
+    return packet(node) is prims.iota and (node.kwargs["start"], node.kwargs["step"]) == (0, 1)
+
+
+def _index(editor: Editor, node: Node, layout: Layout | None) -> Node | None:
+    named = arguments(node)
+    columns = _column_per_row(editor, named["self"], named["indices"])
+    if columns is None:
+        return None
+    if "values" not in named:
+        picked = editor.call(aten.gather.default, named["self"], -1, columns)
+        return editor.call(aten.squeeze.dim, picked, -1)
+    values = editor.call(aten.expand.default, named["values"], list(shape(columns)[:-1]))
+    op = aten.scatter_add.default if named["accumulate"] else aten.scatter.src
+    values = editor.call(aten.unsqueeze.default, values, -1)
+    return editor.call(op, named["self"], -1, columns, values)
+
+
+_RULES = {
+    aten.bmm: _bmm,
+    aten.select: _select,
+    aten.select_scatter: _select_scatter,
+    aten.cat: _cat,
+    **dict.fromkeys((aten.split, aten.split_with_sizes, aten.unbind), _split),
+    **dict.fromkeys((aten.sum, aten.mean, aten.amax, aten.amin, aten.max, aten.min), _reduce),
+    **dict.fromkeys((aten.index, aten.index_put, aten._unsafe_index_put), _index),
+}

@@ -1,0 +1,66 @@
+"""Finds the matmuls that could be the logits of a loss, without asking any rule."""
+
+from __future__ import annotations
+
+from torch.fx import Graph, Node
+from torch.utils.flop_counter import flop_registry
+
+from fxgraft_chunking.nodes import (
+    MATMULS,
+    closure,
+    elements,
+    hint,
+    is_backward,
+    is_tangent,
+    is_view,
+    packet,
+    shape,
+)
+
+SHRINK = 8
+"""A result this many times smaller than its input is a summary of it, not a large tensor."""
+
+
+def depth(matmul: Node) -> int:
+    """The size of the dimension that the matmul sums over."""
+    return hint(shape(matmul.args[-1])[-2])  # type: ignore[arg-type]
+
+
+def candidates(graph: Graph) -> list[Node]:
+    """The forward's matmuls whose result is larger than an input, largest first."""
+    late = closure(filter(is_tangent, graph.nodes), lambda node: node.users)
+    found = [
+        node
+        for node in graph.nodes
+        if packet(node) in MATMULS
+        and node not in late
+        and not is_backward(node)
+        and max(map(hint, shape(node)[-2:])) > depth(node)
+    ]
+    return sorted(found, key=lambda node: -elements(node))
+
+
+def ends_in_loss(seed: Node) -> bool:
+    """Whether the forward only ever summarises this result.
+
+    The hidden layer of an MLP or the input of attention goes on into another heavy op. Chunking
+    those would trade time for memory, which is for checkpointing to decide.
+    """
+    large, small, pending = {seed}, set(), [seed]
+    while pending:
+        node = pending.pop()
+        for user in node.users:
+            if user in large or user.op == "output" or is_backward(user):
+                continue
+            if packet(user) in flop_registry:
+                return False
+            if is_view(user) or elements(user) * SHRINK > elements(node):
+                large.add(user)
+                pending.append(user)
+            elif elements(user):
+                small.add(user)
+    summaries = closure(
+        small - large, lambda n: () if is_backward(n) else (u for u in n.users if u not in large)
+    )
+    whole_step = not any(map(is_tangent, seed.graph.find_nodes(op="placeholder")))
+    return any(node.op == "output" or (whole_step and is_backward(node)) for node in summaries)

@@ -1,0 +1,88 @@
+"""Decides whether logits are worth chunking, and how many rows go in a chunk."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import Node
+
+from fxgraft.inductor.sizes import size_key
+from fxgraft_chunking.nodes import Declined, count, elements, hint, shape, value
+from fxgraft_chunking.options import Options
+from fxgraft_chunking.region import Region
+from fxgraft_chunking.schedule import Loop
+from fxgraft_chunking.seeds import depth
+
+MIB = 1 << 20
+SMALL_LOGITS = 32 * MIB
+DYNAMIC_ROWS = 4096
+"""A graph with a symbolic row count serves later, larger batches too. Plan for this many."""
+
+
+def planned_rows(rows: Any) -> int:
+    return hint(rows) if isinstance(size_key(rows), int) else max(hint(rows), DYNAMIC_ROWS)
+
+
+def is_large(matmul: Node, options: Options) -> bool:
+    """Counted in fp32 at least, since a loss upcasts 16-bit logits."""
+    *rows, width = shape(matmul)
+    total = planned_rows(math.prod(rows)) * hint(width)
+    size = total * max(4, value(matmul).dtype.itemsize)
+    return size >= SMALL_LOGITS if options.chunk_bytes is None else size > options.chunk_bytes
+
+
+@dataclass
+class Sizing:
+    chunk_rows: Any
+    whole_bytes: int
+    chunk_bytes: int
+    saved_bytes: int
+
+
+def choose(region: Region, loops: list[Loop], options: Options) -> Sizing:
+    """Raises Declined where the default size would save nothing."""
+    row_bytes = max(
+        (region.layouts[n].width(shape(n)) * value(n).dtype.itemsize for n in region.costly),
+        key=hint,
+    )
+    rows = planned_rows(region.rows)
+    if options.chunk_bytes is not None:
+        chunk_rows = options.chunk_bytes // row_bytes
+    else:
+        chunk_rows = _default_rows(region.seed, rows, hint(row_bytes))
+    chunk_bytes = max(1, min(hint(chunk_rows), hint(region.rows))) * hint(row_bytes)
+
+    accumulators = sum(
+        elements(node) * (4 - value(node).dtype.itemsize)
+        for loop in loops
+        for node in loop.results
+        if region.members[node].result == "sum" and value(node).dtype.itemsize < 4
+    )
+    planned = (rows - hint(chunk_rows)) * hint(row_bytes) - accumulators
+    if options.chunk_bytes is None and planned <= 0:
+        raise Declined(
+            f"with {rows} rows, chunks and their fp32 accumulators would take as much memory as "
+            "the logits. Set chunking.chunk_bytes to chunk them anyway",
+            region.seed,
+        )
+    whole_bytes = count([region.rows, row_bytes])
+    return Sizing(chunk_rows, whole_bytes, chunk_bytes, whole_bytes - chunk_bytes - accumulators)
+
+
+def _default_rows(seed: Node, rows: int, row_bytes: int) -> int:
+    """Each chunk reads the weights twice and rewrites their gradient, whatever its size.
+
+    So chunks need enough rows for the matmuls to hide that, and more for wider models. Beyond
+    that, larger chunks only cost memory.
+    """
+    on_cpu = value(seed).device.type == "cpu"
+    fewest, most, least_bytes = (256, 1024, 8 * MIB) if on_cpu else (1024, 4096, 64 * MIB)
+    by_depth = 1 << (depth(seed).bit_length() - 1)
+    preferred = max(min(max(by_depth, fewest), most), least_bytes // row_bytes)
+    return min(preferred, max(fewest // 2, rows // 4))
+
+
+def as_text(size: int) -> str:
+    return f"{size / MIB:.1f} MiB" if abs(size) >= MIB else f"{size / 1024:.0f} KiB"

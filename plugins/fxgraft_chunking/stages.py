@@ -1,0 +1,133 @@
+"""Splits a loop's program into matmuls, which write straight into buffers, and one fused kernel.
+
+Compiled as a whole, the body would allocate the logits and a weight gradient for every chunk.
+Instead the *heads* (matmuls of inputs) fill buffers that are reused, the kernel overwrites those
+with the gradient, and the *tails* (matmuls that are results) accumulate in place.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensorMode
+
+from fxgraft_chunking.program import LEFT_TRANSPOSED, Program, Ref, Step, run_step
+
+_HEADS = ("aten.mm.default", "aten.addmm.default")
+_TAILS = ("aten.mm.default", LEFT_TRANSPOSED)
+
+
+class Stages:
+    """Steps are named by their position in the program."""
+
+    def __init__(
+        self, program: Program, inputs: Mapping[int, Tensor], sizes: Sequence[int]
+    ) -> None:
+        """``inputs`` holds an example for each input step."""
+        self._program, self._sizes = program, list(sizes)
+        steps = program.steps
+        self.rows = next(len(t) for i, t in inputs.items() if steps[i].op == "block")
+        self.examples = self._propagate(inputs)
+
+        self.heads = [i for i, step in enumerate(steps) if self._is_head(step)]
+        uses = Counter(read for step in steps for read in step.reads())
+        self.tails = [
+            r.step
+            for r in program.results
+            if steps[r.step].op in _TAILS
+            and not uses[r.step]
+            and r.step not in self.heads
+            and (r.join != "rows" or self._is_weight(steps[r.step].args[1]))
+        ]
+        ready = {*inputs, *self.heads}
+        operands = [read for tail in self.tails for read in steps[tail].reads()]
+        self.feeds = [
+            step
+            for step in dict.fromkeys(operands)
+            if step not in ready and not self._is_weight(Ref(step))
+        ]
+        """Values that the kernel writes into buffers, for the tails."""
+        others = [r for r in program.results if r.step not in (*self.tails, *self.heads)]
+        self.written = [r.step for r in others if r.join == "rows"]
+        """Results that the kernel writes into their place."""
+        self.returned = [r.step for r in others if r.join != "rows"]
+
+        self._kernel_steps = self._needed([*self.feeds, *self.written, *self.returned], ready)
+        read = {r for step in self._kernel_steps for r in steps[step].reads()}
+        read |= {*self.written, *self.returned}
+        self.blocks = [s for s in sorted(ready & read) if steps[s].op != "whole"]
+        self.fixed = [s for s in sorted(ready & read) if steps[s].op == "whole"]
+
+        kept = {*operands, *(result.step for result in program.results)}
+        spare = [head for head in self.heads if head not in kept and head in read]
+        self.overwrites: dict[int, int] = {}
+        """For a feed, the head whose buffer it takes over."""
+        for feed in self.feeds:
+            head = next((h for h in spare if self._same_buffer(h, feed)), None)
+            if head is not None:
+                spare.remove(head)
+                self.overwrites[feed] = head
+        self.targets = [*(f for f in self.feeds if f not in self.overwrites), *self.written]
+
+    def width(self, step: int) -> int:
+        return self.examples[step].numel() // self.rows
+
+    def shape_of(self, step: int) -> list[int]:
+        """A feed's shape for any number of rows. Its rows are in dimension 0."""
+        return [-1, self.examples[step].shape[1]]
+
+    def kernel(self, *tensors: Tensor) -> list[Tensor]:
+        """Takes the ``blocks``, buffers for the ``targets``, then the ``fixed`` inputs."""
+        rows, split = tensors[0].shape[0], len(self.blocks) + len(self.targets)
+        values = dict(zip(self.blocks, tensors)) | dict(zip(self.fixed, tensors[split:]))
+        writes = list(zip(self.targets, tensors[len(self.blocks) : split]))
+        writes += [(feed, values[head]) for feed, head in self.overwrites.items()]
+        for step in self._kernel_steps:
+            values[step] = run_step(self._program.steps[step], values, rows, self._sizes)
+        results = [values[step].clone() for step in self.returned]
+        # Take every value before any write: one may be a view of a buffer that is overwritten.
+        sources = [values[step].reshape(buffer.shape).clone() for step, buffer in writes]
+        for source, (_, buffer) in zip(sources, writes):
+            buffer.copy_(source)
+        return results
+
+    def _propagate(self, inputs: Mapping[int, Tensor]) -> dict[int, Tensor]:
+        with FakeTensorMode():
+            values = {
+                i: torch.empty(t.shape, dtype=t.dtype, device=t.device) for i, t in inputs.items()
+            }
+            for i, step in enumerate(self._program.steps):
+                if not step.is_input:
+                    values[i] = run_step(step, values, self.rows, self._sizes)
+        return values
+
+    def _is_weight(self, operand: Ref) -> bool:
+        """Whether it is a whole input, perhaps transposed."""
+        step = self._program.steps[operand.step]
+        return (
+            self._is_weight(step.args[0])
+            if step.op == "aten.permute.default"
+            else step.op == "whole"
+        )
+
+    def _is_head(self, step: Step) -> bool:
+        if step.op not in _HEADS:
+            return False
+        *bias, left, right = step.args
+        return self._program.steps[left.step].op == "block" and all(
+            map(self._is_weight, [*bias, right])
+        )
+
+    def _needed(self, wanted: list[int], ready: set[int]) -> list[int]:
+        needed = set(wanted) - ready
+        for index in reversed(range(len(self._program.steps))):
+            if index in needed:
+                needed |= set(self._program.steps[index].reads()) - ready
+        return sorted(needed)
+
+    def _same_buffer(self, head: int, feed: int) -> bool:
+        a, b = self.examples[head], self.examples[feed]
+        return (a.shape, a.dtype) == (b.shape, b.dtype)
