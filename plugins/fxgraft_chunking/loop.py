@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fxgraft.inductor.kernels import RowKernel
 from fxgraft_chunking.matmuls import write_product
-from fxgraft_chunking.program import Program, Result, loads, op_named, resolve, run_step
+from fxgraft_chunking.program import Program, Result, loads, resolve, run_step
 from fxgraft_chunking.stages import Stages
 
 MAX_VARIANTS = 8
@@ -137,9 +137,9 @@ class _Run:
         buffers = {step: buffer[:rows] for step, buffer in self._buffers.items()}
         buffers |= {step: result[chunk] for step, result in self._in_place.items()}
         for head in stages.heads:
-            operands = [self._operand(read, values) for read in steps[head].reads()]
-            matmul = op_named(steps[head].op).overloadpacket
-            values[head] = matmul(*operands, **steps[head].kwargs, out=buffers[head])
+            *bias, left, right = (self._operand(read, values) for read in steps[head].reads())
+            values[head] = buffers[head].copy_(*bias) if bias else buffers[head]
+            write_product(buffers[head], left, right, add=bool(bias))
 
         partials = self._run_kernel(chunk, values, buffers)
         for spec, result in self._results:
@@ -147,7 +147,8 @@ class _Run:
                 left, right = (self._operand(read, values) for read in steps[spec.step].reads())
                 out = result[chunk] if spec.join == "rows" else result
                 add = spec.join != "rows" and chunk.start > 0
-                write_product(out, left if spec.join == "rows" else left.T, right, add, spec.exact)
+                left = left if spec.join == "rows" else left.T
+                write_product(out, left, right, add=add, exact=spec.exact)
             elif spec.step in partials:
                 _join(spec, result, partials[spec.step], is_first=chunk.start == 0)
             elif spec.step in stages.heads and self._in_place.get(spec.step) is not result:

@@ -1,28 +1,71 @@
-"""Writes or adds a chunk's matmul into a result, which may be fp32 for 16-bit operands."""
+"""Writes or adds a chunk's matmul into a buffer, which may be fp32 for 16-bit operands."""
 
 from __future__ import annotations
+
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-_STRIP_BYTES = 1 << 21
+from fxgraft.inductor import onednn
+
+_STRIP = 512
+_SMALL_PRODUCT = 1 << 24
+"""Multiplications below which a library's speed matters less than the cost of a call."""
 
 
-def write_product(out: Tensor, left: Tensor, right: Tensor, add: bool, exact: bool) -> None:
+def write_product(
+    out: Tensor, left: Tensor, right: Tensor, *, add: bool = False, exact: bool = False
+) -> None:
     """``exact``: do not round a product of 16-bit operands to 16 bits on the way."""
-    if out.dtype == left.dtype:
-        out.addmm_(left, right, beta=int(add))
-    elif out.is_cuda:
-        torch.addmm(out, left, right, beta=int(add), out_dtype=out.dtype, out=out)
+    if out.dtype != left.dtype:
+        _widen(out, left, right, add, exact)
+    elif _is_for_onednn(out, left):
+        # It cannot write in place, so it goes by strips that stay in cache.
+        for part, a, b, is_first in _strips(out, left, right):
+            _put(part, onednn.matmul(a, b), add or not is_first)
     else:
-        # A CPU has no matmul from 16 bits to fp32. Go by strips that stay in cache.
-        strip = max(1, _STRIP_BYTES // (4 * out.shape[1]))
-        for part, rows in zip(out.split(strip), left.split(strip)):
-            product = rows @ right
-            if add:
-                part.add_(product)
-            else:
-                part.copy_(product)
-            if exact:
-                # addmm works in fp32 inside, so this yields what the first rounding lost.
-                part.add_(product.addmm_(rows, right, beta=-1))
+        out.addmm_(left, right, beta=int(add))
+
+
+def _is_for_onednn(out: Tensor, left: Tensor) -> bool:
+    is_large = out.numel() * left.shape[1] >= _SMALL_PRODUCT
+    return out.is_cpu and out.dtype == torch.float32 and is_large and onednn.outruns_blas()
+
+
+def _widen(out: Tensor, left: Tensor, right: Tensor, add: bool, exact: bool) -> None:
+    if out.is_cuda:
+        torch.addmm(out, left, right, beta=int(add), out_dtype=out.dtype, out=out)
+        return
+    # A CPU has no matmul from 16 bits to fp32.
+    strip = max(1, _STRIP * _STRIP * 2 // out.shape[1])
+    for part, rows in zip(out.split(strip), left.split(strip)):
+        if not rows.is_contiguous():
+            rows = rows.T.contiguous().T
+        product = rows @ right
+        _put(part, product, add)
+        if exact:
+            # addmm works in fp32 inside, so this yields what the first rounding lost.
+            part.add_(product.addmm_(rows, right, beta=-1))
+
+
+def _strips(
+    out: Tensor, left: Tensor, right: Tensor
+) -> Iterator[tuple[Tensor, Tensor, Tensor, bool]]:
+    """Cuts the longest dimension. The flag marks the first product for its part of ``out``."""
+    (rows, depth), columns = left.shape, right.shape[1]
+    for start in range(0, max(rows, depth, columns), _STRIP):
+        cut = slice(start, start + _STRIP)
+        if depth >= max(rows, columns):
+            yield out, left[:, cut], right[cut], start == 0
+        elif rows >= columns:
+            yield out[cut], left[cut], right, True
+        else:
+            yield out[:, cut], left, right[:, cut], True
+
+
+def _put(out: Tensor, product: Tensor, add: bool) -> None:
+    if add:
+        out.add_(product)
+    else:
+        out.copy_(product)

@@ -114,7 +114,7 @@ class Stages:
         )
 
     def _is_head(self, step: Step) -> bool:
-        if step.op not in _HEADS:
+        if step.op not in _HEADS or step.kwargs:
             return False
         *bias, left, right = step.args
         return self._program.steps[left.step].op == "block" and all(
