@@ -45,6 +45,8 @@ def check(before: Snapshot) -> None:
     new = pytree.tree_leaves(nodes[-1].args)
     if len(old) != len(new):
         raise BadGraph(f"the number of outputs changed from {len(old)} to {len(new)}")
+    if isinstance(old_output.args[0], Node) != isinstance(nodes[-1].args[0], Node):
+        raise BadGraph("the output changed between a single value and a sequence")
     for index, (was, output) in enumerate(zip(old, new)):
         node = output if isinstance(output, Node) else None
         now = output if node is None else node.meta.get("val", _UNKNOWN)

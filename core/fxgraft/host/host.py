@@ -29,6 +29,7 @@ PLUGIN_FAULTS = (Exception, SystemExit)
 class Host:
     """Holds all the state of one captured graph's compile, so that none is global."""
 
+    @typed.mention_environment()
     def __init__(
         self,
         options: Mapping[str, Any] | None = None,
@@ -48,7 +49,8 @@ class Host:
 
         self.known = discover(self.options)
         with self.journal.held():  # until the observers are known
-            loaded = [plugin for plugin in self.known if plugin.enabled and self._load(plugin)]
+            installed_first = sorted(self.known, key=lambda plugin: plugin.distribution is None)
+            loaded = [plugin for plugin in installed_first if plugin.enabled and self._load(plugin)]
             self.plugins = in_order(loaded, "plugin")
             for plugin in self.plugins:
                 for hook, impls in self.hooks[plugin.name].items():
@@ -63,6 +65,9 @@ class Host:
             plugin.namespace = plugin.load()
         except PLUGIN_FAULTS as error:
             self.fail(plugin.name, f"failed to import: {describe(error)}", LOADING, cause=error)
+            return False
+        if plugin.distribution is None and self._manager.is_registered(plugin.namespace):
+            plugin.enabled = False  # passed by hand, and installed too
             return False
         try:
             self.hooks[plugin.name] = register(self._manager, plugin)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import os
 import re
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -51,42 +52,53 @@ class Settings:
         """Merge the environment's options with ``given``, which wins."""
         if not isinstance(given, Mapping | None):
             raise OptionError(f"options must be a dict, not {given!r}")
+        own_names = names(HostOptions)
         own: dict[str, Any] = {}
         others: dict[str, Any] = {}
         inductor: dict[str, Any] = {}
         for layer in (parse(os.environ.get(ENVIRONMENT_VARIABLE, "")), given or {}):
-            for name, value in layer.items():
+            for key, value in layer.items():
+                name = str(key)
                 if name == "inductor":
                     inductor |= _converted(name, value, dict)
-                elif str(name).startswith("inductor."):
+                elif isinstance(value, Mapping) and not (name in own_names or "." in name):
+                    others |= {f"{name}.{option}": item for option, item in value.items()}
+                elif name.startswith("inductor."):
                     inductor[name.removeprefix("inductor.")] = value
-                elif name in names(HostOptions):
+                elif name in own_names:
                     own[name] = value
                 else:
-                    others[str(name)] = value
+                    others[name] = value
         return cls(build(HostOptions, own | {"inductor": inductor}), others)
 
     def of_plugin(self, plugin: str) -> dict[str, Any]:
-        """The values given for ``plugin``, as ``"plugin.name"`` or in a dict under its name."""
-        values = dict(_converted(plugin, self.others.get(plugin, {}), dict))
-        for name, value in self.others.items():
-            prefix, _, option = name.rpartition(".")
-            if prefix == plugin:
-                values[option] = value
-        return values
+        parts = ((name.rpartition("."), value) for name, value in self.others.items())
+        return {option: value for (owner, _, option), value in parts if owner == plugin}
 
     def check_owners(self, plugins: Iterable[str], valid: Iterable[str]) -> None:
         """Raise for an option that belongs to none of ``plugins``."""
         known = set(plugins)
         choices = [*names(HostOptions), *valid]
         for name in self.others:
-            if name not in known and name.rpartition(".")[0] not in known:
+            if name.rpartition(".")[0] not in known:
                 # A bare field name is nearer to its full name than spelling distance says.
                 nearest = [c for c in choices if c.endswith(f".{name}")] or choices
                 raise OptionError(
                     f"unknown option {name!r}. {suggest(name, nearest)} "
                     "Inductor's own options go under 'inductor'."
                 )
+
+
+@contextlib.contextmanager
+def mention_environment() -> Iterator[None]:
+    """A mistake may be in the environment, where the user would not think to look."""
+    try:
+        yield
+    except OptionError as error:
+        text = os.environ.get(ENVIRONMENT_VARIABLE)
+        if not text or ENVIRONMENT_VARIABLE in str(error):
+            raise
+        raise OptionError(f"{error} ({ENVIRONMENT_VARIABLE} is set to {text!r}.)") from None
 
 
 def parse(text: str) -> dict[str, Any]:
