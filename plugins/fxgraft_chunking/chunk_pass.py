@@ -12,21 +12,22 @@ from fxgraft_chunking import sizing
 from fxgraft_chunking.deferral import Deferral, plan_deferral
 from fxgraft_chunking.editor import Editor
 from fxgraft_chunking.emit import Emitter
-from fxgraft_chunking.nodes import Declined, aten, hint, is_backward, packet, shape
+from fxgraft_chunking.nodes import MATMULS, Declined, aten, hint, is_backward, packet, shape
 from fxgraft_chunking.region import Region
 from fxgraft_chunking.respell import respell
 from fxgraft_chunking.schedule import Loop, schedule
-from fxgraft_chunking.seeds import candidates, depth, ends_in_loss
+from fxgraft_chunking.seeds import candidates, ends_in_loss, row_dims
 
 
 def chunk_losses(gm: GraphModule, ctx: fxgraft.Context) -> bool:
     changed = False
-    names = [node.name for node in candidates(gm.graph) if sizing.is_large(node, ctx.options)]
+    large = (node for node in candidates(gm.graph) if sizing.is_large(node, ctx.options))
+    names = [node.name for node in large if ends_in_loss(node)]
     nodes = {node.name: node for node in gm.graph.nodes} if names else {}
     refusals: dict[str, Declined] = {}
     for name in names:
         # A teacher's matmul has gone by now if it joined the student's loop.
-        if name not in nodes or not ends_in_loss(nodes[name]):
+        if name not in nodes or packet(nodes[name]) not in MATMULS:
             continue
         try:
             gm.graph = _chunk(gm, nodes[name], ctx)
@@ -36,7 +37,7 @@ def chunk_losses(gm: GraphModule, ctx: fxgraft.Context) -> bool:
             continue
         changed, nodes = True, {node.name: node for node in gm.graph.nodes}
     for refusal in refusals.values():
-        ctx.remark("declined", f"the loss is not chunked: {_reason(refusal)}", refusal.node)
+        _decline(ctx, "the loss is not chunked", refusal)
     return changed
 
 
@@ -68,14 +69,14 @@ def _chunk(gm: GraphModule, seed: Node, ctx: fxgraft.Context) -> Graph:
         emitter.recomputing(loops)
 
     if obstacle is not None and obstacle.node is not None:
-        ctx.remark("declined", f"the scale is not deferred: {_reason(obstacle)}", obstacle.node)
+        _decline(ctx, "the scale is not deferred", obstacle)
     chunk_rows = max(1, hint(size.chunk_rows))
     ctx.remark(
         "applied",
         f"chunked logits {list(shape(seed))} of {sizing.as_text(size.whole_bytes)}, strategy "
         f"{strategy}, in chunks of {chunk_rows} rows ({sizing.as_text(size.chunk_bytes)}); "
         f"saves about {sizing.as_text(max(0, size.saved_bytes))}"
-        + (f". It recomputes because {_reason(obstacle)}" if obstacle else ""),
+        + (f". It recomputes because {obstacle.reason}" if obstacle else ""),
         seed,
         strategy=strategy,
         chunk_rows=chunk_rows,
@@ -86,16 +87,14 @@ def _chunk(gm: GraphModule, seed: Node, ctx: fxgraft.Context) -> Graph:
 
 
 def _best_plan(gm: GraphModule, seed: Node, ctx: fxgraft.Context) -> _Plan:
-    """The rows are usually the first dimension, but ``(W @ x.T).T`` has them in the second."""
     if any(size_hint(size) is None for size in shape(seed)):
         raise Declined("the size of the logits depends on the data")
     plans, refusals = [], []
-    for dim in (0, 1):
-        if hint(shape(seed)[-1 - dim]) > depth(seed):
-            try:
-                plans.append(_plan(gm, seed, dim, ctx))
-            except Declined as declined:
-                refusals.append(declined)
+    for dim in row_dims(seed):
+        try:
+            plans.append(_plan(gm, seed, dim, ctx))
+        except Declined as declined:
+            refusals.append(declined)
         if plans and sum(not is_backward(loop.results[0]) for loop in plans[-1].loops) == 1:
             break
     # Splitting the vocabulary can get round a refusal, but only by many more passes.
@@ -136,6 +135,5 @@ def _try_deferral(plan: _Plan, ctx: fxgraft.Context) -> tuple[Deferral | None, D
         return None, obstacle
 
 
-def _reason(declined: Declined) -> str:
-    by = f" (says plugin {declined.by!r})" if declined.by not in (None, "chunking") else ""
-    return declined.reason + by
+def _decline(ctx: fxgraft.Context, outcome: str, why: Declined) -> None:
+    ctx.remark("declined", f"{outcome}: {why.reason}", why.node, on_behalf_of=why.by)

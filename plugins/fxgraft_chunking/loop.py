@@ -2,21 +2,14 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from fxgraft.inductor.kernels import RowKernel
 from fxgraft_chunking.matmuls import write_product
 from fxgraft_chunking.program import Program, Result, loads, resolve, run_step
-from fxgraft_chunking.stages import Stages
-
-MAX_VARIANTS = 8
-"""A loop whose other sizes keep changing, like a contrastive loss's, stops compiling for each."""
-_variants: dict[str, dict[Any, _Variant]] = {}
+from fxgraft_chunking.variants import Variant, variant_for
 
 
 def allocate_results(
@@ -42,7 +35,7 @@ def run_loop(
     with torch.no_grad(), torch.autocast(results[0].device.type, enabled=False):
         chunks = list(_chunks(rows, max(1, chunk_rows)))
         first = _inputs(program, tensors, chunks[0])
-        run = _Run(program, _variant(text, first, sizes), results, sizes, chunks[0].stop)
+        run = _Run(program, variant_for(text, first, sizes), results, sizes, chunks[0].stop)
         for chunk in chunks:
             run.chunk(chunk, first if chunk.start == 0 else _inputs(program, tensors, chunk))
     return results
@@ -69,47 +62,13 @@ def _inputs(program: Program, tensors: Sequence[Tensor], chunk: slice) -> dict[i
     return values
 
 
-class _Variant:
-    """A program's stages and compiled kernel, for one set of sizes other than the rows."""
-
-    def __init__(self, stages: Stages, compiled: bool) -> None:
-        self.stages = stages
-        self._kernel = RowKernel(stages.kernel) if compiled else None
-
-    def kernel(self, blocks: list[Tensor], fixed: list[Tensor]) -> Callable[..., Sequence[Tensor]]:
-        if self._kernel is not None:
-            try:
-                return self._kernel.prepare(blocks, fixed)
-            except Exception as error:
-                self._kernel = None
-                reason = f"fxgraft runs a chunked loss unfused, since compiling it failed: {error}"
-                warnings.warn(reason, RuntimeWarning, stacklevel=1)
-        return self.stages.kernel
-
-
-def _variant(text: str, inputs: dict[int, Tensor], sizes: Sequence[int]) -> _Variant:
-    program = loads(text)
-    layouts = [
-        (
-            t.shape[1:] if program.steps[i].op == "block" else (t.shape, t.stride()),
-            t.dtype,
-            t.device,
-        )
-        for i, t in inputs.items()
-    ]
-    key, known = (*layouts, *sizes), _variants.setdefault(text, {})
-    if key not in known:
-        known[key] = _Variant(Stages(program, inputs, sizes), compiled=len(known) < MAX_VARIANTS)
-    return known[key]
-
-
 class _Run:
     """The buffers of one call of the loop."""
 
     def __init__(
         self,
         program: Program,
-        variant: _Variant,
+        variant: Variant,
         results: list[Tensor],
         sizes: Sequence[int],
         most_rows: int,
@@ -138,7 +97,7 @@ class _Run:
         buffers |= {step: result[chunk] for step, result in self._in_place.items()}
         for head in stages.heads:
             *bias, left, right = (self._operand(read, values) for read in steps[head].reads())
-            values[head] = buffers[head].copy_(*bias) if bias else buffers[head]
+            values[head] = buffers[head].copy_(bias[0]) if bias else buffers[head]
             write_product(buffers[head], left, right, add=bool(bias))
 
         partials = self._run_kernel(chunk, values, buffers)
@@ -168,7 +127,7 @@ class _Run:
         if not blocks:
             return {}
         fixed = [values[step] for step in stages.fixed]
-        partials = self._variant.kernel(blocks, fixed)(*blocks, *fixed)
+        partials = self._variant.run_kernel(blocks, fixed)
         for feed in stages.feeds:
             values[feed] = buffers[stages.overwrites.get(feed, feed)].view(stages.shape_of(feed))
         return dict(zip(stages.returned, partials))

@@ -38,6 +38,10 @@ def _widen(out: Tensor, left: Tensor, right: Tensor, add: bool, exact: bool) -> 
         torch.addmm(out, left, right, beta=int(add), out_dtype=out.dtype, out=out)
         return
     # A CPU has no matmul from 16 bits to fp32.
+    if not (out.is_cpu and onednn.is_native(left.dtype)):
+        for part, a, b, is_first in _strips(out, left, right):
+            part.addmm_(a.float(), b.float(), beta=int(add or not is_first))
+        return
     strip = max(1, _STRIP * _STRIP * 2 // out.shape[1])
     for part, rows in zip(out.split(strip), left.split(strip)):
         if not rows.is_contiguous():

@@ -165,6 +165,7 @@ def _is_arange(node: Any) -> bool:
     while True:
         is_identity = (packet(node), *node.args[1:]) in ((aten.mul, 1), (aten.add, 0))
         keeps_value = packet(node) in CASTS and value(node).dtype in (torch.int32, torch.int64)
+        is_identity |= packet(node) is aten.slice and same_size(shape(node), shape(node.args[0]))
         if not (is_identity or keeps_value or packet(node) in (*RESHAPES, aten.alias)):
             break
         node = node.args[0]

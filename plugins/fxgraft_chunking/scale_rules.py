@@ -87,6 +87,8 @@ def _is_scaled(argument: Any, scales: Mapping[Node, Scale]) -> bool:
 def is_zero(argument: Any) -> bool:
     while packet(argument) in (*_MOVES, *CASTS):
         argument = argument.args[0]
+    if packet(argument) in (aten.slice_scatter, aten.select_scatter):
+        return all(map(is_zero, argument.args[:2]))
     if packet(argument) in (aten.full, aten.full_like):
         argument = argument.args[1]
     elif packet(argument) is aten.scalar_tensor:
@@ -108,7 +110,7 @@ _FAMILIES: list[tuple[Rule, list[Any]]] = [
     (linear("self"), _MOVES),
     (linear("self"), _ops("neg sum mean cumsum gather index index_select tril triu div _to_copy")),
     (linear("self"), _ops("split split_with_sizes unbind")),
-    (linear("a"), [prims.convert_element_type]),
+    (linear("a"), [prims.convert_element_type, prims.rev]),
     (linear("self other"), [aten.mul]),
     (linear("a b", "c"), [FMA]),
     (linear("self mat2"), [aten.mm, aten.bmm]),

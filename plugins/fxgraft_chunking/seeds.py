@@ -7,6 +7,7 @@ from torch.utils.flop_counter import flop_registry
 
 from fxgraft_chunking.nodes import (
     MATMULS,
+    aten,
     closure,
     elements,
     hint,
@@ -26,16 +27,24 @@ def depth(matmul: Node) -> int:
     return hint(shape(matmul.args[-1])[-2])  # type: ignore[arg-type]
 
 
+def row_dims(matmul: Node) -> list[int]:
+    """The dimensions that could hold the rows: those whose rows come out wider than they went in.
+
+    It is the first, save in ``(W @ x.T).T``.
+    """
+    first, second = (hint(size) > depth(matmul) for size in shape(matmul)[-2:])
+    views = closure([matmul], lambda node: (user for user in node.users if is_view(user)))
+    transposed = any(packet(view) is aten.permute and not is_backward(view) for view in views)
+    return [0] * second + [1] * (first and transposed)
+
+
 def candidates(graph: Graph) -> list[Node]:
     """The forward's matmuls whose result is larger than an input, largest first."""
     late = closure(filter(is_tangent, graph.nodes), lambda node: node.users)
     found = [
         node
         for node in graph.nodes
-        if packet(node) in MATMULS
-        and node not in late
-        and not is_backward(node)
-        and max(map(hint, shape(node)[-2:])) > depth(node)
+        if packet(node) in MATMULS and node not in late and not is_backward(node) and row_dims(node)
     ]
     return sorted(found, key=lambda node: -elements(node))
 

@@ -79,20 +79,28 @@ class Stages:
         """A feed's shape for any number of rows. Its rows are in dimension 0."""
         return [-1, self.examples[step].shape[1]]
 
-    def kernel(self, *tensors: Tensor) -> list[Tensor]:
-        """Takes the ``blocks``, buffers for the ``targets``, then the ``fixed`` inputs."""
-        rows, split = tensors[0].shape[0], len(self.blocks) + len(self.targets)
-        values = dict(zip(self.blocks, tensors)) | dict(zip(self.fixed, tensors[split:]))
-        writes = list(zip(self.targets, tensors[len(self.blocks) : split]))
-        writes += [(feed, values[head]) for feed, head in self.overwrites.items()]
+    def compute(self, *tensors: Tensor) -> list[Tensor]:
+        """The kernel's values: first those that ``store`` writes, then the ``returned`` ones.
+
+        It takes the ``blocks``, buffers for the ``targets``, then the ``fixed`` inputs.
+        """
+        rows, fixed = tensors[0].shape[0], tensors[len(self.blocks) + len(self.targets) :]
+        values = dict(zip(self.blocks, tensors)) | dict(zip(self.fixed, fixed))
         for step in self._kernel_steps:
             values[step] = run_step(self._program.steps[step], values, rows, self._sizes)
-        results = [values[step].clone() for step in self.returned]
-        # Take every value before any write: one may be a view of a buffer that is overwritten.
-        sources = [values[step].reshape(buffer.shape).clone() for step, buffer in writes]
-        for source, (_, buffer) in zip(sources, writes):
-            buffer.copy_(source)
-        return results
+        # Copies, since one may be a view of a buffer that is about to be overwritten.
+        return [values[step].clone() for step in (*self.targets, *self.overwrites, *self.returned)]
+
+    def store(self, values: Sequence[Tensor], *tensors: Tensor) -> list[Tensor]:
+        """Write what ``compute`` gave for ``tensors`` into its buffers, and return the rest."""
+        buffers = [*tensors[len(self.blocks) : len(self.blocks) + len(self.targets)]]
+        buffers += [tensors[self.blocks.index(head)] for head in self.overwrites.values()]
+        for buffer, value in zip(buffers, values):
+            buffer.copy_(value.reshape(buffer.shape))
+        return list(values[len(buffers) :])
+
+    def kernel(self, *tensors: Tensor) -> list[Tensor]:
+        return self.store(self.compute(*tensors), *tensors)
 
     def _propagate(self, inputs: Mapping[int, Tensor]) -> dict[int, Tensor]:
         with FakeTensorMode():

@@ -51,12 +51,23 @@ class Context:
         """
         return self._site.phase
 
-    def remark(self, status: Status, message: str, node: Node | None = None, **data: Any) -> None:
-        """Add to the report. ``node`` gives the source line; ``data`` must be JSON values."""
+    def remark(
+        self,
+        status: Status,
+        message: str,
+        node: Node | None = None,
+        *,
+        on_behalf_of: str | None = None,
+        **data: Any,
+    ) -> None:
+        """Add to the report. ``node`` gives the source line; ``data`` must be JSON values.
+
+        ``on_behalf_of`` names the plugin whose quiet refusal turned out to matter.
+        """
         if status not in get_args(Status):
             raise PluginError(f"unknown status {status!r}. {suggest(status, get_args(Status))}")
         self._host.remark(
-            self._plugin.name,
+            on_behalf_of or self._plugin.name,
             status,
             str(message),
             self._site,

@@ -1,4 +1,4 @@
-"""oneDNN's fp32 matmul, for the CPUs on which torch's default BLAS is slow."""
+"""What oneDNN can do on this CPU, and its fp32 matmul for where torch's default BLAS is slow."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 
 import torch
 
-__all__ = ["matmul", "outruns_blas"]
+__all__ = ["is_native", "matmul", "outruns_blas"]
 
 
 def outruns_blas() -> bool:
@@ -19,13 +19,22 @@ def outruns_blas() -> bool:
 
 @functools.cache
 def _is_mkl_on_amd() -> bool:
-    cpu = getattr(torch.cpu, "get_capabilities", dict)()
+    cpu: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
     return (
         "AMD" in str(cpu.get("cpu_name"))
         and torch.backends.cpu.get_cpu_capability() == "AVX512"
         and torch.backends.mkl.is_available()
         and torch.backends.mkldnn.is_available()
     )
+
+
+@functools.cache
+def is_native(dtype: torch.dtype) -> bool:
+    """Whether this CPU has a fast matmul for a 16-bit type."""
+    if not torch.backends.mkldnn.is_available():
+        return False
+    name = "bf16" if dtype == torch.bfloat16 else "fp16"
+    return getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()
 
 
 def matmul(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
