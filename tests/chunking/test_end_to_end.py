@@ -1,0 +1,181 @@
+"""Chunked losses through Inductor: values, measured memory, caching and training."""
+
+import json
+import uuid
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._dynamo.utils import counters
+
+import fxgraft
+from cases.loss_heads import HEADS, TRAPS, _llama, run
+from fxgraft.measure import MIB, peak_memory
+from support.losses import assert_matches_eager, assert_same, strategies
+
+ROWS, DIM, VOCAB = 1024, 16, 4104
+LOGITS = ROWS * VOCAB * 4
+OPTIONS = {"chunking.chunk_bytes": "512KiB", "on_error": "raise"}
+
+pytestmark = pytest.mark.filterwarnings("error:fxgraft runs a chunked loss unfused")
+
+
+def compiled(fn, **kwargs):
+    return torch.compile(fn, backend="fxgraft", options=OPTIONS, **kwargs)
+
+
+@pytest.mark.parametrize(
+    "name", ["shifted_logits", "kl_distillation", "dpo", "bf16_autocast", "hf_llama", "grad_amax"]
+)
+def test_a_head_never_holds_its_logits(name):
+    module, inputs = (HEADS | TRAPS)[name](ROWS, DIM, VOCAB)
+    call = compiled(module)
+    assert_matches_eager(name, module, inputs, call)
+    returned = LOGITS if name == "hf_llama" else 0
+    assert peak_memory(lambda: run(module, inputs, call)) <= 0.3 * LOGITS + returned
+
+
+def test_default_options_hold_one_chunk_and_the_gradients():
+    module, inputs = HEADS["plain_ce"](4096, 256, 32768)
+    call = torch.compile(module, backend="fxgraft")
+    assert_same(run(module, inputs, call, -2.5), run(module, inputs, upstream=-2.5))
+    assert peak_memory(lambda: run(module, inputs, call)) <= 72 * MIB
+
+
+def test_new_row_counts_stay_chunked_with_one_recompile_and_flat_memory():
+    module, _ = HEADS["plain_ce"](ROWS, DIM, VOCAB)
+    call, peaks = compiled(module), {}
+    counters.clear()
+    with fxgraft.record() as report:
+        for rows in (ROWS, 500, 63, 2, 32, 4000):
+            inputs = HEADS["plain_ce"](rows, DIM, VOCAB)[1]
+            assert_same(run(module, inputs, call, 0.25), run(module, inputs, upstream=0.25))
+            peaks[rows] = peak_memory(lambda i=inputs: run(module, i, call)) - inputs[0].nbytes
+    assert strategies(report) == ["deferred scale"] * 2 and counters["stats"]["unique_graphs"] == 2
+    assert peaks[4000] <= 1.2 * peaks[500]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda loss, z: loss + z.square().mean(),
+        lambda loss, z: z[0].sum(),
+        lambda loss, z: loss + 0 * z.sum(),
+        lambda loss, z: loss.div_(4),
+    ],
+    ids=["both", "logits alone", "explicit zeros", "loss changed in place"],
+)
+def test_returned_logits_stay_differentiable(use):
+    module, inputs = HEADS["logits_returned"](ROWS, DIM, VOCAB)
+    leaves = [inputs[0], module.proj.weight]
+    grads = [torch.autograd.grad(use(*f(*inputs)), leaves) for f in (compiled(module), module)]
+    assert_same(*grads)
+
+
+def test_unused_logits_cost_no_matmul_in_the_backward():
+    module, inputs = HEADS["logits_returned"](ROWS, DIM, VOCAB)
+    loss, _ = compiled(module)(*inputs)
+    with torch.profiler.profile() as profiled:
+        loss.backward()
+    names = {event.name for event in profiled.events()}
+    assert "fxgraft_chunking::rescale" in names
+    assert not [name for name in names if "mm" in name or "linear" in name]
+
+
+@pytest.mark.parametrize("name", ["plain_ce", "logits_returned", "dpo"])
+def test_a_second_backward_is_right(name):
+    module, inputs = HEADS[name](ROWS, DIM, VOCAB)
+    outputs = compiled(module)(*inputs)
+    loss = outputs[0] if isinstance(outputs, tuple) else outputs
+    for upstream in (0.25, -2.5):
+        [grad] = torch.autograd.grad(loss, inputs[0], torch.tensor(upstream), retain_graph=True)
+        assert_same(grad, run(module, inputs, upstream=upstream)[1]["input0"])
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_evaluation_never_holds_its_logits(mode):
+    module, inputs = HEADS["accuracy_returned"](ROWS, DIM, VOCAB)
+    call = compiled(module)
+    with mode():
+        assert_same(call(*inputs), module(*inputs))
+        assert peak_memory(lambda: call(*inputs)) <= 0.1 * LOGITS
+
+
+def test_a_whole_training_step_in_one_graph_is_chunked():
+    def step(x, weight, y):
+        loss = F.cross_entropy(x @ weight.T, y)
+        return loss.detach(), *torch.autograd.grad(loss, (x, weight))
+
+    module, (x, y) = HEADS["plain_ce"](ROWS, DIM, VOCAB)
+    inputs = x, module.proj.weight, y
+    with torch._dynamo.config.patch(trace_autograd_ops=True), fxgraft.record() as report:
+        call = compiled(step, fullgraph=True)
+        assert_same(call(*inputs), step(*inputs))
+        assert peak_memory(lambda: call(*inputs)) <= 0.1 * LOGITS
+    assert strategies(report) == ["single pass"]
+
+
+def test_a_second_process_is_chunked_from_the_cache(site):
+    script = """
+        import json, sys, torch, fxgraft
+        from torch._dynamo.utils import counters
+        from fxgraft.measure import peak_memory
+
+        torch.manual_seed(0)
+        x, w = torch.randn(1024, 16), torch.randn(4104, 16, requires_grad=True)
+
+        def model(x, w):
+            with torch.fx.traceback.annotate({"unique": UNIQUE}):
+                logits = x @ w.T
+            return logits.logsumexp(-1).mean(), logits
+
+        def step():
+            loss, logits = call(x, w)
+            return torch.autograd.grad(loss, w)[0].norm().item()
+
+        call = torch.compile(model, backend="fxgraft")
+        with fxgraft.record() as report:
+            norm = step()
+        remarks = [[r.status, r.cached] for r in report.remarks]
+        misses = counters["inductor"]["fxgraph_cache_miss"]
+        print(json.dumps([norm, peak_memory(step), remarks, misses]))
+    """.replace("UNIQUE", repr(uuid.uuid4().hex))
+    cold, warm = (
+        json.loads(site.run(script, FXGRAFT_OPTIONS="chunking.chunk_bytes=512KiB")) for _ in "ab"
+    )
+    assert cold[2] == [["applied", False]]
+    assert warm == [*cold[:2], [["applied", True]], 0] and warm[1] <= 1.2 * LOGITS
+
+
+def test_trainer_follows_eagers_loss_curve(tmp_path, monkeypatch):
+    from transformers import Trainer, TrainingArguments
+
+    def losses(**compiling):
+        torch.manual_seed(0)
+        rows = (torch.rand(240, 32) ** 4 * 520).long()
+        arguments = TrainingArguments(
+            str(tmp_path),
+            use_cpu=True,
+            bf16=True,
+            max_steps=30,
+            learning_rate=1e-2,
+            per_device_train_batch_size=4,
+            gradient_accumulation_steps=2,
+            logging_steps=1,
+            save_strategy="no",
+            report_to=[],
+            disable_tqdm=True,
+            **compiling,
+        )
+        data = [{"input_ids": ids, "labels": ids} for ids in rows]
+        trainer = Trainer(_llama(32, 16, 520), arguments, train_dataset=data)
+        trainer.train()
+        return torch.tensor([entry["loss"] for entry in trainer.state.log_history[:30]])
+
+    monkeypatch.setenv("FXGRAFT_OPTIONS", "chunking.chunk_bytes=32KiB, on_error=raise")
+    eager = losses()
+    with fxgraft.record() as report:
+        ours = losses(torch_compile=True, torch_compile_backend="fxgraft")
+    assert strategies(report) == ["deferred scale"]
+    assert eager[-1] < eager[0] - 0.5
+    torch.testing.assert_close(ours, eager, rtol=5e-3, atol=0)
