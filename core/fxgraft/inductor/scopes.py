@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from torch._functorch import config as functorch_config
 
 from fxgraft.host.host import Host
+from fxgraft.inductor import subclass_swap
 
 
 @contextlib.contextmanager
@@ -16,4 +17,6 @@ def compiling(host: Host) -> Iterator[None]:
         if host.implementations("rematerialize"):
             off = {"remat_using_tags_for_fwd_loss_bwd_graph": False}
             stack.enter_context(functorch_config.patch(off))  # type: ignore[attr-defined]
+        if host.implementations("codegen_wrapper"):
+            stack.enter_context(subclass_swap.asking(host))
         yield
