@@ -1,0 +1,133 @@
+"""Tensor subclasses, layouts and a reference wrapper, for the tests and the benchmark."""
+
+import torch
+from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils._pytree import tree_map_only
+
+from fxgraft.host.host import Host
+from fxgraft.host.wrappers import generate
+from fxgraft.wrappers import Frozen, Plain, Subclass, wait
+
+
+def reference_flatten(layout, value, flat):
+    if isinstance(layout, Frozen):
+        flat.append(None)
+        return
+    if isinstance(layout, Subclass):
+        if type(value) is not layout.type:
+            raise TypeError(type(value))
+        for name, part in layout.parts.items():
+            reference_flatten(part, getattr(value, name), flat)
+        for dim, size in enumerate(layout.size):
+            if size is None:
+                flat.append(value.size(dim))
+        for dim, stride in enumerate(layout.stride):
+            if stride is None:
+                flat.append(value.stride(dim))
+    elif isinstance(layout, Plain):
+        flat.append(wait(value) if layout.wait else value)
+        for dim in layout.symbolic_sizes:
+            flat.append(value.size(dim))
+        for dim in layout.symbolic_strides:
+            flat.append(value.stride(dim))
+    else:
+        flat.append(value)
+
+
+def reference_rebuild(layout, values):
+    if isinstance(layout, Subclass):
+        parts = {name: reference_rebuild(part, values) for name, part in layout.parts.items()}
+        size = tuple(next(values) if n is None else n for n in layout.size)
+        stride = tuple(next(values) if n is None else n for n in layout.stride)
+        return layout.type.__tensor_unflatten__(parts, layout.metadata, size, stride)
+    value = next(values)
+    for _ in range(layout.width - 1):
+        next(values)
+    return value
+
+
+def reference_wrapper(spec, compiled_fn):
+    """The forward wrapper as a simple loop over the layouts."""
+
+    def forward(args):
+        flat = []
+        for layout, value in zip(spec.inputs, args):
+            reference_flatten(layout, value, flat)
+        flat += args[len(spec.inputs) :]
+        args.clear()
+        values = iter(compiled_fn(flat))
+        return (*[reference_rebuild(layout, values) for layout in spec.outputs], *values)
+
+    return forward
+
+
+def generated(spec, compiled_fn=None, plugins=()):
+    """The function that the host makes of the built-in's answer to ``spec``."""
+    host = Host({"only": ["subclass"], "plugins": plugins, "on_error": "raise"})
+    return generate(host, spec, "forward", compiled_fn=compiled_fn).function
+
+
+def two(*size, depth=1):
+    if depth == 0:
+        return torch.randn(size)
+    return TwoTensor(two(*size, depth=depth - 1), two(*size, depth=depth - 1))
+
+
+def two_layout(part=Plain(), size=(2,), stride=(1,), **fields):  # noqa: B008
+    return Subclass(
+        type=TwoTensor, parts={"a": part, "b": part}, size=size, stride=stride, **fields
+    )
+
+
+def assert_same(actual, expected, **tolerances):
+    """Types, sizes and values agree, down through every level of subclass."""
+    if isinstance(expected, (list, tuple)):
+        for pair in zip(actual, expected, strict=True):
+            assert_same(*pair, **tolerances)
+        return
+    assert type(actual) is type(expected) or not isinstance(expected, torch.Tensor)
+    if hasattr(expected, "__tensor_flatten__"):
+        assert actual.shape == expected.shape
+        for name in expected.__tensor_flatten__()[0]:
+            assert_same(getattr(actual, name), getattr(expected, name), **tolerances)
+    elif isinstance(expected, torch.Tensor):
+        torch.testing.assert_close(actual, expected, **tolerances)
+    else:
+        assert actual == expected
+
+
+class Named(torch.Tensor):
+    """Runs each op on every tensor that it holds, under any attribute names."""
+
+    @staticmethod
+    def __new__(cls, parts, size=None, stride=None):
+        first = next(iter(parts.values()))
+        self = torch.Tensor._make_wrapper_subclass(
+            cls,
+            first.shape if size is None else size,
+            strides=first.stride() if stride is None else stride,
+            dtype=first.dtype,
+        )
+        vars(self).update(parts, part_names=list(parts))
+        return self
+
+    def __repr__(self):
+        return f"Named({self.part_names})"
+
+    def _stable_hash_for_caching(self):
+        return f"{self.part_names} {self.shape} {self.stride()} {self.dtype} {self.requires_grad}"
+
+    def __tensor_flatten__(self):
+        return self.part_names, None
+
+    @staticmethod
+    def __tensor_unflatten__(parts, metadata, size, stride):
+        return Named(parts, size, stride)
+
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args, kwargs=None):
+        def run(name):
+            return op(*tree_map_only(Named, lambda x: getattr(x, name), args), **kwargs or {})
+
+        first = next(arg for arg in args if isinstance(arg, Named))
+        return Named({name: run(name) for name in first.part_names})
