@@ -108,7 +108,7 @@ def compare(fn: Function, dynamic: bool, rounds: int, profile: bool) -> None:
         "plugin": {"backend": "fxgraft", "options": {"plugins": [THIRD_PARTY]}},
     }
     compiled = {n: compile_anew(fn, inputs, dynamic=dynamic, **kw) for n, kw in backends.items()}
-    print(f"{len(fn(*inputs))} outputs, {'dynamic' if dynamic else 'static'} shapes")
+    print(f"outputs: {len(fn(*inputs))}, {'dynamic' if dynamic else 'static'} shapes")
     show("whole call", {n: lambda f=f: f(*inputs) for n, f in compiled.items()}, rounds)
 
     # The wrappers alone, around a graph that does nothing. Dynamo passes the sizes first.

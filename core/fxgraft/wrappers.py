@@ -9,6 +9,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, get_args
 
 from fxgraft.errors import PluginError, suggest
@@ -78,15 +79,15 @@ class Subclass:
     rebuild: Callable[..., Any] | None = None
     """A plugin's answer to a "rebuild" spec, compiled. It replaces ``__tensor_unflatten__``."""
 
-    @property
+    @cached_property
     def symbolic_sizes(self) -> tuple[int, ...]:
         return tuple(dim for dim, value in enumerate(self.size) if value is None)
 
-    @property
+    @cached_property
     def symbolic_strides(self) -> tuple[int, ...]:
         return tuple(dim for dim, value in enumerate(self.stride) if value is None)
 
-    @property
+    @cached_property
     def width(self) -> int:
         own = len(self.symbolic_sizes) + len(self.symbolic_strides)
         return sum(part.width for part in self.parts.values()) + own

@@ -6,6 +6,7 @@ import uuid
 import pytest
 import torch
 from torch._dynamo.utils import counters
+from torch._inductor.decomposition import select_decomp_table
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.testing._internal.two_tensor import TwoTensor
@@ -92,10 +93,9 @@ def test_jagged_nested_tensor(ran):
 
 @pytest.fixture
 def int8_model():
-    from torchao.quantization import Int8WeightOnlyConfig, quantize_
-
+    quantization = pytest.importorskip("torchao.quantization")
     model = torch.nn.Sequential(torch.nn.Linear(32, 16), torch.nn.ReLU(), torch.nn.Linear(16, 8))
-    quantize_(model.eval(), Int8WeightOnlyConfig())
+    quantization.quantize_(model.eval(), quantization.Int8WeightOnlyConfig())
     return model
 
 
@@ -192,15 +192,20 @@ def test_an_async_collective_inside_a_subclass_is_waited_on():
 
 
 @pytest.mark.skipif(torch.__version__ < "2.14", reason="torch cannot run such a graph before")
-def test_a_size_that_a_decomposition_specialises(ran):
-    def fn(x):
-        return torch.nn.functional.adaptive_avg_pool2d(x, (2, 2)), x.sin()
+def test_a_size_that_a_decomposition_specialises(monkeypatch, ran):
+    def tan(x):
+        rows.append(int(x.shape[0]))
+        return x.sin() / x.cos()
 
-    fast = compiled(fn, dynamic=True)
-    for batch in (3, 5):
-        x = two(batch, 7, 9)
+    def fn(x):
+        return x.tan(), x.sum(0)
+
+    monkeypatch.setitem(select_decomp_table(), torch.ops.aten.tan.default, tan)
+    fast, rows = compiled(fn, dynamic=True), []
+    for width in (5, 7):
+        x = two(3, width)
         assert_same(fast(x), fn(x))
-    assert ran(fast, x)[1] == FORWARD
+    assert ran(fast, x)[1] == FORWARD and rows == [3, 3]
 
 
 def test_inputs_that_stop_sharing_a_size_or_a_stride():

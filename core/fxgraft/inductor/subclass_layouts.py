@@ -134,8 +134,8 @@ def _layout(meta: Any, path: Path, waits: set[Path]) -> Plain | Opaque | Subclas
 
 def _check_fields(meta: Any) -> None:
     """A field of a later release is harmless only while it has its default."""
-    defaults = {field.name: _default(field) for field in dataclasses.fields(meta)}
     for name in sorted(vars(meta).keys() - _KNOWN_FIELDS):
+        defaults = {field.name: _default(field) for field in dataclasses.fields(meta)}
         value, default = getattr(meta, name), defaults.get(name, dataclasses.MISSING)
         if type(value) is not type(default) or value != default:
             raise Unknown(f"the field {type(meta).__name__}.{name}")

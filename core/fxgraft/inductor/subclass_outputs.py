@@ -1,7 +1,7 @@
 """Restores the sizes that a graph leaves out of its results, so that a layout is always exact.
 
 torch fixes the layout of the outputs before it traces the graph. If tracing then specialises a
-size, as many decompositions do, the graph does not return it. From torch 2.14 that is allowed for
+size, as a decomposition may, the graph does not return it. From torch 2.14 that is allowed for
 a size that can be read off an inner tensor.
 """
 
