@@ -16,12 +16,15 @@ from fxgraft_chunking.nodes import MATMULS, Declined, aten, hint, is_backward, p
 from fxgraft_chunking.region import Region
 from fxgraft_chunking.respell import respell
 from fxgraft_chunking.schedule import Loop, schedule
-from fxgraft_chunking.seeds import candidates, ends_in_loss, row_dims
+from fxgraft_chunking.seeds import candidates, ends_in_loss, leaves_without_loss, row_dims
 
 
 def chunk_losses(gm: GraphModule, ctx: fxgraft.Context) -> bool:
     changed = False
-    large = (node for node in candidates(gm.graph) if sizing.is_large(node, ctx.options))
+    large = [node for node in candidates(gm.graph) if sizing.is_large(node, ctx.options)]
+    for node in filter(leaves_without_loss, large if ctx.phase == "joint" else ()):
+        advice = "Compute the loss inside the compiled function, with no graph break before it"
+        ctx.remark("declined", f"the logits leave this graph before any loss. {advice}", node)
     names = [node.name for node in large if ends_in_loss(node)]
     nodes = {node.name: node for node in gm.graph.nodes} if names else {}
     refusals: dict[str, Declined] = {}

@@ -14,7 +14,17 @@ from torch.fx.node import map_aggregate
 
 from fxgraft.inductor.fakes import evaluate, same_size
 from fxgraft.inductor.sizes import SizeNodes
-from fxgraft_chunking.nodes import Declined, aten, has_effect, hint, prims, shape, value
+from fxgraft_chunking.nodes import (
+    Declined,
+    aten,
+    has_effect,
+    hint,
+    prims,
+    shape,
+    updates,
+    value,
+    views_of,
+)
 
 _INHERITED = ("stack_trace", "partitioner_tag", "autograd_backward", "custom", "nn_module_stack")
 
@@ -99,6 +109,10 @@ class Editor:
         effects = [node for node in nodes if has_effect(node)]
         for earlier, later in itertools.pairwise(effects):
             waits[later].append(earlier)
+        # In a functional graph every read of an input means its value before any update.
+        for update in updates(self.graph):
+            readers = (user for view in views_of(update.all_input_nodes[0]) for user in view.users)
+            waits[update] += [n for n in readers if n.op != "output" and not has_effect(n)]
         waits[nodes[-1]] = nodes[:-1]
         followers: dict[Node, list[Node]] = {node: [] for node in nodes}
         for node, inputs in waits.items():

@@ -20,10 +20,11 @@ from fxgraft_chunking.nodes import (
     closure,
     is_backward,
     is_tangent,
-    is_view,
     packet,
     shape,
+    updates,
     value,
+    views_of,
 )
 from fxgraft_chunking.region import Region
 from fxgraft_chunking.schedule import Loop, body
@@ -128,13 +129,10 @@ class Emitter:
 
     def _shield_from_mutation(self, call: Node) -> None:
         """The backward rebuilds the logits, so it must not see an input that was updated since."""
-        graph = self._editor.graph
-        mutated = {
-            n.args[0] for n in graph.find_nodes(op="call_function", target=aten.copy_.default)
-        }
+        updated = (update.all_input_nodes[0] for update in updates(self._editor.graph))
+        mutated = {view for node in updated for view in views_of(node)}
         for source in call.all_input_nodes:
-            bases = closure([source], lambda n: n.all_input_nodes[:1] if is_view(n) else ())
-            if not mutated.isdisjoint(bases):
+            if source in mutated:
                 first = self._calls[0]
                 with self._editor.before(first if first is not call else call, like=first):
                     kept = self._editor.call(ops.keep, source)
@@ -152,7 +150,7 @@ def _mark_forward(call: Node) -> None:
 
 def _is_upcast(node: Node) -> bool:
     """Whether a 16-bit value is only ever turned into fp32, as autocast's gradients are."""
-    views = closure([node], lambda n: filter(is_view, n.users))
+    views = views_of(node)
     users = [user for view in views for user in view.users if user not in views]
     return (
         value(node).dtype.itemsize == 2

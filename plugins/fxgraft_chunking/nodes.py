@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch._inductor import inductor_prims
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.utils import _pytree as pytree
 
 from fxgraft.inductor.sizes import size_hint
@@ -124,3 +124,13 @@ def closure(start: Iterable[Node], step: Callable[[Node], Iterable[Node]]) -> di
                 found[node] = None
                 pending.append(node)
     return found
+
+
+def views_of(node: Node) -> dict[Node, None]:
+    """``node`` and its views."""
+    return closure([node], lambda base: filter(is_view, base.users))
+
+
+def updates(graph: Graph) -> list[Node]:
+    """The nodes that write new values into the graph's inputs."""
+    return graph.find_nodes(op="call_function", target=aten.copy_.default)

@@ -24,6 +24,8 @@ def scale_rule(node: Node, scales: Mapping[Node, Scale]) -> Scale | Refuse | Non
     rule = RULES.get(packet(node))
     if rule is None:
         return None
+    if node.target is aten.view.dtype:
+        return nonlinear(node, scales)
     if len(set(scales.values())) > 1:
         return Refuse(f"the inputs of {node.target} carry different factors")
     if not all(t.dtype.is_floating_point for t in tensors(node)):

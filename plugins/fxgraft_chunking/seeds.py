@@ -16,6 +16,7 @@ from fxgraft_chunking.nodes import (
     is_view,
     packet,
     shape,
+    views_of,
 )
 
 SHRINK = 8
@@ -33,7 +34,7 @@ def row_dims(matmul: Node) -> list[int]:
     It is the first, save in ``(W @ x.T).T``.
     """
     first, second = (hint(size) > depth(matmul) for size in shape(matmul)[-2:])
-    views = closure([matmul], lambda node: (user for user in node.users if is_view(user)))
+    views = views_of(matmul)
     transposed = any(packet(view) is aten.permute and not is_backward(view) for view in views)
     return [0] * second + [1] * (first and transposed)
 
@@ -73,3 +74,11 @@ def ends_in_loss(seed: Node) -> bool:
     )
     whole_step = not any(map(is_tangent, seed.graph.find_nodes(op="placeholder")))
     return any(node.op == "output" or (whole_step and is_backward(node)) for node in summaries)
+
+
+def leaves_without_loss(seed: Node) -> bool:
+    """Whether these look like logits that are returned to a loss somewhere else."""
+    views = [view for view in views_of(seed) if not is_backward(view)]
+    users = [user for view in views for user in view.users if user not in views]
+    is_only_returned = all(user.op == "output" or is_backward(user) for user in users)
+    return is_only_returned and hint(shape(seed)[-1]) >= SHRINK * depth(seed)

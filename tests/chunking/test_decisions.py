@@ -61,9 +61,8 @@ def test_the_report_gives_the_strategy_the_size_the_saving_and_the_line():
     [
         lambda z, w: (z.relu() @ w).square().mean(),
         lambda z, w: F.layer_norm(z, (VOCAB,)),
-        lambda z, w: z,
     ],
-    ids=["mlp", "normalised", "returned"],
+    ids=["mlp", "normalised"],
 )
 def test_a_large_matmul_that_is_no_loss_is_left_alone_in_silence(rest):
     inputs = _flat(ROWS, DIM, VOCAB)[0], torch.randn(VOCAB, DIM)
@@ -163,3 +162,26 @@ def test_a_buffer_that_the_loss_reads_and_then_updates(strategy):
         actual = run(module, (*inputs, ours), compiled)
     assert_same((actual, ours), (run(module, (*inputs, eagers)), eagers))
     assert strategies(report)
+
+
+def test_an_update_that_does_not_wait_for_the_loss_still_comes_after_it():
+    def loss(z, y, offset):
+        result = (z * offset).amax(-1)
+        offset.add_(1)
+        return result
+
+    module, inputs = Head(DIM, VOCAB, loss), _flat(ROWS, DIM, VOCAB)
+    ours, eagers = torch.ones(VOCAB), torch.ones(VOCAB)
+    with torch.no_grad(), fxgraft.record() as report:
+        actual = compile_joint(module, OPTIONS)(*inputs, ours)
+        assert_same((actual, ours), (module(*inputs, eagers), eagers))
+    assert strategies(report)
+
+
+def test_logits_that_leave_a_training_graph_with_no_loss_get_a_hint():
+    def loss(z, y):
+        torch._dynamo.graph_break()
+        return F.cross_entropy(z, y)
+
+    [remark] = remarks_for(Head(DIM, VOCAB, loss), _flat(ROWS, DIM, VOCAB))
+    assert remark.status == "declined" and "graph break" in remark.message
