@@ -18,6 +18,7 @@ from fxgraft.host.journal import Journal
 from fxgraft.host.ordering import in_order
 from fxgraft.host.registration import hook_names, new_manager, register
 from fxgraft.host.source import source_of
+from fxgraft.regions import contract
 from fxgraft.report import Remark, Status
 
 LOADING = Site("load")
@@ -118,6 +119,8 @@ class Host:
             try:
                 value = call(impl, {**arguments, "ctx": Context(self, plugin, site)})
                 check_answer(hook, value)
+                if hook == "detect_regions" and not isinstance(value, Refuse | None):
+                    contract(arguments["gm"], value)
             except PLUGIN_FAULTS as error:
                 message = f"{hook}: {describe(error)}"
                 self.fail(plugin.name, message, site, source=source, cause=error)
