@@ -1,0 +1,115 @@
+"""Times overlap on a simulated link, beside Inductor with and without its own overlap scheduler.
+
+    python benchmarks/overlap.py [forward] [pointwise] [training] [--rounds N]
+
+One thread. Each transfer takes as long as one layer's forward. Times are ratios to Inductor's.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+import torch
+
+from fxgraft.measure import MIB, best_times, peak_memory
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from cases.slow_link import ShardedMatmul, SlowLink, gathered
+
+LAYERS = 8
+
+
+def forward():
+    def model(h, shards):
+        for shard in shards:
+            h = torch.relu(h @ gathered(shard))
+        return h
+
+    return model, torch.randn(512, 2048), [torch.randn(1024, 2048) / 32 for _ in range(LAYERS)]
+
+
+def pointwise():
+    def model(h, shards):
+        for shard in shards:
+            h = (h * gathered(shard)).sin().exp().log1p().tanh().cos()
+        return h
+
+    return model, torch.randn(1024, 2048), [torch.randn(1024) for _ in range(LAYERS)]
+
+
+def training():
+    def model(h, shards):
+        for shard in shards:
+            h = torch.relu(ShardedMatmul.apply(h, shard))
+        return h.square().mean()
+
+    _, h, shards = forward()
+    return model, h, [shard.requires_grad_() for shard in shards]
+
+
+def step(model, h, shards):
+    def run():
+        result = model(h, shards)
+        return torch.autograd.grad(result, shards) if result.requires_grad else result
+
+    return run
+
+
+def measure(case, rounds):
+    model, h, shards = case()
+    torch.compiler.reset()
+    SlowLink.seconds = 0.0
+    one_layer = torch.compile(model, dynamic=False)
+    with torch.no_grad():
+        one_layer(h, shards[:1])
+        layer = best_times({"layer": lambda: one_layer(h, shards[:1])}, 10)["layer"]
+
+    # A constant, so that the compile cache holds from one run to the next.
+    told = {"overlap.latency_us": 30_000.0}
+    torchs = {"aten_distributed_optimizations.enable_overlap_scheduling": True}
+    compilers = {
+        "Inductor": {},
+        "fxgraft": {"backend": "fxgraft"},
+        "fxgraft, latency_us=30000": {"backend": "fxgraft", "options": told},
+        "Inductor's overlap scheduler": {"options": torchs},
+        "Inductor's reordering": {"options": {"reorder_for_compute_comm_overlap": True}},
+    }
+    expected = step(model, h, shards)()
+    runs, failures = {}, {}
+    for name, how in compilers.items():
+        run = step(torch.compile(model, dynamic=False, **how), h, shards)
+        try:
+            result = run()
+        except Exception as error:
+            if "fxgraft" in name:
+                raise
+            failures[name] = str(error).splitlines()[0]
+            continue
+        torch.testing.assert_close(result, expected, rtol=1e-2, atol=1e-3)
+        runs[name] = run
+
+    peaks = {name: peak_memory(run) for name, run in runs.items()}
+    SlowLink.seconds = layer
+    times = best_times(runs, rounds)
+    print(f"{case.__name__}: a transfer takes {layer * 1e3:.1f} ms")
+    for name, time in times.items():
+        ratio, peak = time / times["Inductor"], peaks[name] / MIB
+        print(f"  {name:<30} {time * 1e3:7.0f} ms {ratio:6.2f} {peak:6.0f} MiB")
+    for name, reason in failures.items():
+        print(f"  {name:<30} does not run: {reason}")
+
+
+def main():
+    cases = {case.__name__: case for case in (forward, pointwise, training)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=list(cases))
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    for name in arguments.cases:
+        measure(cases[name], arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()
