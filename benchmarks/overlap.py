@@ -6,14 +6,18 @@ One thread. Each transfer takes as long as one layer's forward. Times are ratios
 """
 
 import argparse
+import contextlib
 import sys
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from fxgraft.measure import MIB, best_times, peak_memory
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from cases import slow_link
 from cases.slow_link import ShardedMatmul, SlowLink, gathered
 
 LAYERS = 8
@@ -55,6 +59,41 @@ def step(model, h, shards):
     return run
 
 
+def torch_scheduler(layer):
+    """Its estimators need a GPU, so it is told the true times."""
+
+    def milliseconds(node, override_size=None):
+        is_wait = "wait" in str(node.target)
+        is_slow = "c10d" in str(node.target) or node.target is torch.ops.aten.mm.default
+        return layer * 1e3 if is_slow and not is_wait else 0.0
+
+    settings = {
+        "enable_overlap_scheduling": True,
+        "custom_runtime_estimation": milliseconds,
+        "compute_estimator": "analytical",
+        "pre_bucketing_fsdp_collectives": False,
+        "max_memory_increase_gb": 1.0,
+    }
+    known = torch._inductor.config.aten_distributed_optimizations
+    return {
+        f"aten_distributed_optimizations.{name}": value
+        for name, value in settings.items()
+        if hasattr(known, name)
+    }
+
+
+def pretend_to_be_a_cluster():
+    """Inductor's scheduler looks up the link among the known groups, and asks for a GPU's speed."""
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    world = dist.distributed_c10d._world
+    world.pg_group_ranks[slow_link._link] = {0: 0, 1: 1}
+    world.pg_map[slow_link._link] = world.pg_map[dist.group.WORLD]
+    with contextlib.suppress(ImportError):
+        from torch.utils import _runtime_estimation
+
+        _runtime_estimation.get_gpu_dram_gbps = lambda: 20.0
+
+
 def measure(case, rounds):
     model, h, shards = case()
     torch.compiler.reset()
@@ -66,12 +105,11 @@ def measure(case, rounds):
 
     # A constant, so that the compile cache holds from one run to the next.
     told = {"overlap.latency_us": 30_000.0}
-    torchs = {"aten_distributed_optimizations.enable_overlap_scheduling": True}
     compilers = {
         "Inductor": {},
         "fxgraft": {"backend": "fxgraft"},
         "fxgraft, latency_us=30000": {"backend": "fxgraft", "options": told},
-        "Inductor's overlap scheduler": {"options": torchs},
+        "Inductor's overlap scheduler": {"options": torch_scheduler(layer)},
         "Inductor's reordering": {"options": {"reorder_for_compute_comm_overlap": True}},
     }
     expected = step(model, h, shards)()
@@ -107,6 +145,7 @@ def main():
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     torch.manual_seed(0)
+    pretend_to_be_a_cluster()
     for name in arguments.cases:
         measure(cases[name], arguments.rounds)
 

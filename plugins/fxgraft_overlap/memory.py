@@ -74,7 +74,9 @@ class Forecast:
                 users.pop()
             if users:
                 heir = users[-1]
-                self._set(heir.index, self._net[self._leaves + heir.index] - buffer.size, heir.makes)
+                self._set(
+                    heir.index, self._net[self._leaves + heir.index] - buffer.size, heir.makes
+                )
             else:
                 self._live -= buffer.size
 

@@ -147,7 +147,9 @@ def _cost_kernel(
     return optional if extra > read else set()
 
 
-def _add_buffers(tasks: Sequence[Task], task_of: Mapping[Node, Task], skip: set[Node], owns_inputs: bool) -> None:
+def _add_buffers(
+    tasks: Sequence[Task], task_of: Mapping[Node, Task], skip: set[Node], owns_inputs: bool
+) -> None:
     buffers: dict[Node, Buffer] = {}
 
     def use(task: Task, node: Node) -> None:
