@@ -105,10 +105,15 @@ def _nearby_transfers(tasks: Sequence[Task]) -> list[float]:
 def _inlinable(gm: GraphModule, fusible: set[Node]) -> set[Node]:
     """The values that Inductor need never store, since only generated code reads them."""
     found: set[Node] = set()
+
+    def inlines(user: Node) -> bool:
+        if facts.is_view(user):
+            return user in found
+        # An op with no result, which marks or checks a value, needs it in memory.
+        return user in fusible and user.meta.get("val") is not None
+
     for node in reversed(gm.graph.nodes):
-        if node in fusible and all(
-            user in found if facts.is_view(user) else user in fusible for user in node.users
-        ):
+        if node in fusible and all(map(inlines, node.users)):
             found.add(node)
     return found
 

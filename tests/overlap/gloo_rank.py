@@ -59,7 +59,8 @@ def check_gradients(model, reference, seeds):
 def ddp(rank, **settings):
     model = Model()
     reference = copy.deepcopy(model)
-    compiled(nn.parallel.DistributedDataParallel(model, **settings))(*batch(rank)).backward()
+    replica = nn.parallel.DistributedDataParallel(model, **settings)
+    compiled(replica)(*batch(rank)).backward()
     check_gradients(model, reference, [0, 1])
 
 

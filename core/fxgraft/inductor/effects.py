@@ -52,6 +52,8 @@ class Effect(enum.Flag):
     """Others that may draw random numbers or have a side effect."""
     COMMUNICATES = enum.auto()
     """Others that talk to other ranks."""
+    FENCE = enum.auto()
+    """Kernels. It takes and returns nothing, so its place among them is all that it means."""
     BARRIER = enum.auto()
     """All of them: nothing is known about it."""
 
@@ -177,6 +179,8 @@ def _op_effect(op: OpOverload) -> Effect:
         return Effect.NONE
     if op.namespace == "streams" or op._opname in ("set_", "resize_storage_bytes_"):
         return Effect.BARRIER
+    if not op._schema.arguments and not op._schema.returns:
+        return Effect.FENCE | Effect.SERIAL
     takes_group = any(
         argument.name in ("group", "group_name", "process_group", "pg")
         and str(argument.type) != "int"
@@ -204,7 +208,15 @@ def _higher_order_effect(call: Call) -> Effect:
         if node.op == "get_attr" and isinstance(body := _attribute(node), GraphModule):
             for inner in body.graph.nodes:
                 effect |= Effect.BARRIER if written(inner) else effect_of(inner)
-    return effect
+    return effect & ~Effect.FENCE
+
+
+def launches_kernel(node: Node) -> bool:
+    """False for inputs, constants, views, arithmetic on sizes and ops that only mark or check."""
+    target = call_of(node).target
+    if isinstance(target, OpOverload) and not (target._schema.returns or _written_names(target)):
+        return False
+    return node.op.startswith("call") and not is_view(node) and not is_scalar(node)
 
 
 def is_scalar(node: Node) -> bool:

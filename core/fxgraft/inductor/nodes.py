@@ -10,14 +10,18 @@ from torch._ops import OpOverload
 from torch.fx import Node, map_arg
 
 from fxgraft.inductor.effects import (
+    Effect,
     aliased,
     awaited,
     call_of,
     collective_kind,
+    effect_of,
     is_scalar,
     is_view,
+    launches_kernel,
     learns_a_size,
 )
+from fxgraft.inductor.sizes import size_hint
 
 __all__ = [
     "aliased",
@@ -53,7 +57,9 @@ def is_fusible(node: Node) -> bool:
         return True
     if op not in lowering.lowerings or op in lowering.fallbacks:
         return False
-    if op.overloadpacket in flop_registry or "c10d" in op.namespace or collective_kind(node):
+    if op.overloadpacket in flop_registry or collective_kind(node):
+        return False
+    if effect_of(node) & (Effect.COMMUNICATES | Effect.FENCE | Effect.BARRIER):
         return False
     if op.namespace in _LIBRARY_NAMESPACES or op._opname.endswith(_LIBRARY_SUFFIXES):
         return False
@@ -62,11 +68,6 @@ def is_fusible(node: Node) -> bool:
     # Inductor generates no code for complex or sparse tensors.
     values = [t for n in (node, *node.all_input_nodes) for t in tensors(n)]
     return is_view(node) or all(t.layout == torch.strided and not t.is_complex() for t in values)
-
-
-def launches_kernel(node: Node) -> bool:
-    """False for inputs, constants, views and arithmetic on sizes."""
-    return node.op.startswith("call") and not is_view(node) and not is_scalar(node)
 
 
 def operands(node: Node) -> list[Node]:
@@ -86,12 +87,10 @@ def tensors(node: Node) -> list[torch.Tensor]:
     return [item for item in values if isinstance(item, torch.Tensor)]
 
 
-def guess_size(size: int | torch.SymInt) -> int:
+def guess_size(size: Any) -> int:
     """The size in the call being compiled. One that depends on data gets a guess in its range."""
-    if isinstance(size, int):
-        return size
-    if size.node.hint is not None:
-        return int(size.node.hint)
+    if (hint := size_hint(size)) is not None:
+        return int(hint)
     env, expr = size.node.shape_env, size.node.expr
     known = env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val
     values = {}

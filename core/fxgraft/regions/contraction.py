@@ -19,13 +19,15 @@ def ordering_edges(gm: GraphModule) -> dict[Node, list[Node]]:
 
     A write stays between the reads of its memory that surround it. Random draws and side effects
     keep their order, and so do collectives. No wait overtakes a send or a receive, which a peer
-    may need before it can answer. The edges number at most a few times those of the graph.
+    may need before it can answer. Kernels stay on their side of another plugin's fence. The edges
+    number at most a few times those of the graph.
     """
     edges: dict[Node, list[Node]] = defaultdict(list)
     memory = _Memory()
     last: dict[Effect, Node] = {}
     since_barrier: list[Node] = []
-    learner = exchange = None
+    since_fence: list[Node] = []
+    learner = exchange = fence = None
     for node in gm.graph.nodes:
         memory.place(node)
         if not node.op.startswith("call"):
@@ -42,6 +44,12 @@ def ordering_edges(gm: GraphModule) -> dict[Node, list[Node]]:
             after += since_barrier
             since_barrier = []
         since_barrier.append(node)
+        if Effect.FENCE in effect:
+            after += since_fence
+            fence, since_fence = node, []
+        elif kind is None and effects.launches_kernel(node) and not _serves_a_collective(node):
+            after += [fence] if fence is not None else []
+            since_fence.append(node)
         last.update(dict.fromkeys(effect, node))
         # A size may be named after one that was asserted equal, with no edge to its origin.
         if learner is not None and effects.has_learned_size(node):
@@ -51,6 +59,17 @@ def ordering_edges(gm: GraphModule) -> dict[Node, list[Node]]:
         if after:
             edges[node] = list(dict.fromkeys(after))
     return dict(edges)
+
+
+def _serves_a_collective(node: Node) -> bool:
+    """Whether it only prepares an input for a collective, or turns a result into an output."""
+    inputs = node.all_input_nodes
+    if len(inputs) != 1:
+        return False
+    if inputs[0].op == "placeholder":
+        return all(effects.collective_kind(user) for user in node.users)
+    is_result = effects.collective_kind(inputs[0]) == "wait"
+    return is_result and all(user.op == "output" for user in node.users)
 
 
 class _Memory:
