@@ -19,6 +19,9 @@ from fxgraft_overlap.scheduler import schedule
 from fxgraft_overlap.tasks import Task, make_tasks
 from fxgraft_overlap.timeline import Timeline
 
+_NEGLIGIBLE = 0.001
+"""The share of the communication that is not worth pinning an order for."""
+
 
 def overlap(gm: GraphModule, ctx: fxgraft.Context) -> bool:
     first = next((n for n in gm.graph.nodes if collective_kind(n) not in (None, "wait")), None)
@@ -50,7 +53,7 @@ def overlap(gm: GraphModule, ctx: fxgraft.Context) -> bool:
         "timeline": timelines,
     }
     subject = f"{count} collective{'s' if count > 1 else ''}"
-    if after.exposed >= transfers * (1 - 1e-9):
+    if after.exposed >= transfers * (1 - _NEGLIGIBLE):
         reason = _why_exposed(tasks, after, cap)
         message = f"{subject} left exposed for an estimated {_time(after.exposed)}: {reason}"
         ctx.remark("declined", message, first, **data)
@@ -74,9 +77,9 @@ def overlap(gm: GraphModule, ctx: fxgraft.Context) -> bool:
 
 def _why_exposed(tasks: Sequence[Task], after: Timeline, cap: int) -> str:
     unlimited = Timeline(schedule(tasks, sys.maxsize))
-    if unlimited.exposed < after.exposed * (1 - 1e-9):
+    if unlimited.exposed < after.exposed * (1 - _NEGLIGIBLE):
         return f"overlap needs more than overlap.max_extra_bytes, which is {_size(cap)}"
-    return "there is no independent work to hide behind"
+    return "there is too little independent work to hide behind"
 
 
 def _held(timeline: Timeline) -> dict[tuple[Node, Node], Sequence[Node]]:

@@ -23,8 +23,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import fxgraft
 
 ops = torch.ops._c10d_functional
-WIDTH, VOCABULARY, ROWS = 32, 512, 128
-OPTIONS = {"on_error": "raise", "chunking.chunk_bytes": "64KiB"}
+WIDTH, VOCABULARY, ROWS = 32, 8192, 128  # the head fills a bucket of 1 MiB
+OPTIONS = {"on_error": "raise", "chunking.chunk_bytes": "1MiB"}
 
 
 class Model(nn.Module):
@@ -65,8 +65,8 @@ def ddp(rank, **settings):
 
 
 def ddp_with_small_buckets(rank):
-    """Dynamo cuts the graph at the buckets' edges."""
-    ddp(rank, bucket_cap_mb=0.005)
+    """Dynamo cuts the graph at the buckets' edges, here just before the head."""
+    ddp(rank, bucket_cap_mb=1)
 
 
 def fsdp2(rank):
@@ -125,22 +125,24 @@ def unlike_ranks(rank):
     """The ranks differ in shapes, in the link that they assume and in memory to spare."""
     group = dist.group.WORLD.group_name
 
-    def fn(h, shards):
+    def fn(h, side, shards):
         totals = []
         for shard in shards:
             h = h @ ops.wait_tensor(ops.all_gather_into_tensor(shard, 2, group))
             totals.append(ops.wait_tensor(ops.all_reduce(h.T @ h, "sum", group)))
+            side = side @ side
         mixed = ops.wait_tensor(ops.all_to_all_single(shards[0], [8, 8], [8, 8], group))
-        return h, totals, mixed
+        return h, side, totals, mixed
 
     torch.manual_seed(rank)
     h, shards = torch.randn([2, 4096][rank], 32) / 64, [torch.randn(16, 32) / 6 for _ in range(4)]
+    side = torch.randn([(256, 256), (8, 8)][rank]) / 16
     options = [
-        {"overlap.latency_us": 1e5, "overlap.max_extra_bytes": "4KiB"},
+        {"overlap.latency_us": 500.0, "overlap.max_extra_bytes": "300KiB"},
         {"overlap.latency_us": 1.0},
     ][rank]
-    result, (code,) = run_and_get_code(compiled(fn, **options), h, shards)
-    torch.testing.assert_close(result, fn(h, shards))
+    result, (code,) = run_and_get_code(compiled(fn, **options), h, side, shards)
+    torch.testing.assert_close(result, fn(h, side, shards))
     return code
 
 

@@ -60,6 +60,7 @@ def test_every_kind_of_parallelism_gives_eagers_gradients(tmp_path):
     for outcome in outcomes["sharded_in_the_graph"]:
         assert applied(outcome, "overlap") == {"forward", "backward"}
 
+    assert all(applied(outcome, "overlap") for outcome in outcomes["unlike_ranks"])
     first, second = (calls_in(outcome["code"]) for outcome in outcomes["unlike_ranks"])
     assert first != second
     issued = [[c for c in calls if c.startswith("all_")] for calls in (first, second)]

@@ -14,6 +14,7 @@ import fxgraft
 from fxgraft.regions import Region
 
 MIB = 1 << 20
+MM = torch.ops.aten.mm.default
 
 
 @pytest.fixture(autouse=True)
@@ -131,7 +132,7 @@ def test_a_cap_that_allows_nothing_is_reported_and_leaves_the_graph():
 def test_a_chain_with_nothing_to_hide_behind_is_declined():
     (remark,) = schedule(trace(lambda x: reduced(x @ x) @ x, torch.ones(8, 8)))
     assert remark.status == "declined"
-    assert "no independent work" in remark.message
+    assert "too little independent work" in remark.message
     assert remark.data["exposed_after_us"] == remark.data["exposed_before_us"] > 20
 
 
@@ -184,6 +185,25 @@ def test_no_collective_overtakes_a_custom_op_that_takes_a_group():
     assert order(gm) == ["mm", "exchange", "all_gather", "mm", "wait", "mm"]
 
 
+_library = torch.library.Library("overlap_tests", "FRAGMENT")
+_library.define("fence() -> ()")
+_library.impl("fence", lambda: None, "CompositeExplicitAutograd")
+
+
+def test_only_collectives_cross_another_plugins_fence():
+    def fn(h, w, shard):
+        total = reduced(h @ h) @ h
+        return total, w @ w @ gathered(shard * 2)
+
+    gm = trace(fn, torch.empty(64, 64), torch.empty(64, 64), torch.empty(32, 64))
+    with gm.graph.inserting_before(gm.graph.find_nodes(op="call_function", target=MM)[2]):
+        gm.graph.call_function(torch.ops.overlap_tests.fence.default)
+    schedule(gm)
+    assert order(gm, "mm", "all_reduce", "all_gather", "fence") == [
+        *("mm", "all_reduce", "all_gather", "mm", "fence", "mm", "mm")
+    ]
+
+
 @pytest.mark.parametrize(
     ("answer", "expected"),
     [
@@ -211,7 +231,7 @@ def test_a_third_partys_region_is_never_split():
         return h @ gathered(shard)
 
     def all_matmuls(gm):
-        return [Region(gm.graph.find_nodes(op="call_function", target=torch.ops.aten.mm.default))]
+        return [Region(gm.graph.find_nodes(op="call_function", target=MM))]
 
     whole, free = (trace(fn, *layer_inputs(count=1)) for _ in range(2))
     assert schedule(free)[0].status == "applied"

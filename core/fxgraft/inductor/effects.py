@@ -15,14 +15,7 @@ from torch.fx.node import _side_effectful_functions
 
 _FUNCTIONAL_COLLECTIVES = ("_c10d_functional", "_c10d_functional_autograd", "c10d_functional")
 _OTHER_COMMUNICATION = ("c10d", "symm_mem", "torchrec", "_dtensor", *_FUNCTIONAL_COLLECTIVES)
-_KINDS = {
-    "all_gather": "all_gather",
-    "reduce_scatter": "reduce_scatter",
-    "all_reduce": "all_reduce",
-    "all_to_all": "all_to_all",
-    "shard_dim_alltoall": "all_to_all",
-    "broadcast": "broadcast",
-}
+_KINDS = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all", "broadcast")
 _PURE_NAMESPACES = ("aten", "prims", "mkldnn", "mkl", "onednn", "quantized_decomposed")
 _SCALAR_MODULES = ("_operator", "math", "builtins")
 _IN_PLACE_OPERATORS = {
@@ -88,11 +81,11 @@ def collective_kind(node: Node) -> str | None:
 
 @functools.cache
 def _kind(op: OpOverload) -> str | None:
-    if op.namespace not in (*_FUNCTIONAL_COLLECTIVES, "_dtensor"):
+    if op.namespace not in _FUNCTIONAL_COLLECTIVES:
         return None
     if op._opname == "wait_tensor":
         return "wait"
-    return next((kind for name, kind in _KINDS.items() if op._opname.startswith(name)), None)
+    return next((kind for kind in _KINDS if op._opname.startswith(kind)), None)
 
 
 def awaited(wait: Node) -> Node | None:

@@ -16,6 +16,8 @@ from typing import Any
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import has_side_effect
 
+from fxgraft.inductor.effects import call_of
+
 __all__ = ["cannot_pin", "pin"]
 
 
@@ -32,7 +34,7 @@ def cannot_pin(gm: GraphModule) -> str | None:
     if config.reorder_for_compute_comm_overlap:
         return "Inductor's reorder_for_compute_comm_overlap is on"
     for node in gm.graph.nodes:
-        if getattr(node.target, "namespace", "") == "streams":
+        if getattr(call_of(node).target, "namespace", "") == "streams":
             return "the graph orders its own work with streams and events"
     return None
 

@@ -1,0 +1,29 @@
+"""Times region detection and the whole overlap pass on graphs of up to 50,000 nodes.
+
+python benchmarks/overlap_scaling.py [SIZE ...]
+"""
+
+import sys
+from pathlib import Path
+
+from fxgraft.measure import seconds
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from support.overlap import detect, schedule, synthetic
+
+
+def main():
+    schedule(synthetic("layers", 50))  # imports Inductor
+    print("shape    nodes   detection   whole pass   per node")
+    for shape in ("layers", "fan", "run"):
+        for size in [int(size) for size in sys.argv[1:]] or [5_000, 50_000]:
+            gm = synthetic(shape, size)
+            detection = seconds(lambda gm=gm: detect(gm))
+            whole = seconds(lambda gm=gm: schedule(gm))
+            print(
+                f"{shape:<6} {size:7} {detection:9.2f} s {whole:10.2f} s {whole / size * 1e6:7.0f} us"
+            )
+
+
+if __name__ == "__main__":
+    main()
