@@ -136,6 +136,15 @@ def test_a_chain_with_nothing_to_hide_behind_is_declined():
     assert remark.data["exposed_after_us"] == remark.data["exposed_before_us"] > 20
 
 
+def test_a_collective_that_the_caller_waits_for_is_not_moved():
+    def fn(x, w):
+        return w @ w, ops.all_gather_into_tensor(x @ x, 2, "slow")
+
+    (remark,) = schedule(trace(fn, torch.ones(64, 64), torch.ones(64, 64)))
+    assert remark.status == "declined"
+    assert "does not wait for all_gather_into_tensor" in remark.message
+
+
 def test_inductors_own_scheduler_is_left_to_it():
     with torch._inductor.config.patch(reorder_for_compute_comm_overlap=True):
         (remark,) = schedule(trace(layers, *layer_inputs()))

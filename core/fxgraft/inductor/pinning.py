@@ -8,6 +8,7 @@ place, and nodes that other passes have pinned or given a lowering need no speci
 
 from __future__ import annotations
 
+import operator
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,13 +17,13 @@ from typing import Any
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import has_side_effect
 
-from fxgraft.inductor.effects import call_of
+from fxgraft.inductor.effects import call_of, collective_kind
 
 __all__ = ["cannot_pin", "pin"]
 
 
 def cannot_pin(gm: GraphModule) -> str | None:
-    """Why an order given to this graph would not be the one that runs, if it would not."""
+    """Why a new order of this graph would not be kept or would not be safe, or None."""
     from torch._inductor import config
     from torch._inductor.graph import GraphLowering
 
@@ -36,7 +37,17 @@ def cannot_pin(gm: GraphModule) -> str | None:
     for node in gm.graph.nodes:
         if getattr(call_of(node).target, "namespace", "") == "streams":
             return "the graph orders its own work with streams and events"
+        # Only a wait stops Inductor from reusing the memory that a collective is still reading.
+        if collective_kind(node) not in (None, "wait") and not _is_awaited(node):
+            return f"the graph does not wait for {node.name} itself"
     return None
+
+
+def _is_awaited(node: Node) -> bool:
+    return any(
+        _is_awaited(user) if user.target is operator.getitem else collective_kind(user) == "wait"
+        for user in node.users
+    )
 
 
 def pin(graph: Graph, held: Mapping[tuple[Node, Node], Sequence[Node]]) -> None:
