@@ -1,12 +1,13 @@
 """Times overlap on a simulated link, beside Inductor with and without its own overlap scheduler.
 
-    python benchmarks/overlap.py [forward] [pointwise] [training] [--rounds N]
+    python benchmarks/overlap.py [forward] [pointwise] [latency] [training] [--rounds N]
 
 One thread. Each transfer takes as long as one layer's forward. Times are ratios to Inductor's.
 """
 
 import argparse
 import contextlib
+import functools
 import sys
 from pathlib import Path
 
@@ -38,7 +39,13 @@ def pointwise():
             h = (h * gathered(shard)).sin().exp().log1p().tanh().cos()
         return h
 
-    return model, torch.randn(1024, 2048), [torch.randn(1024) for _ in range(LAYERS)]
+    return model, torch.randn(1024, 2048), [torch.randn(512, 2048) for _ in range(LAYERS)]
+
+
+def latency():
+    """As ``pointwise``, with shards so small that only ``latency_us`` can reveal their cost."""
+    model, h, _ = pointwise()
+    return model, h, [torch.randn(1024) for _ in range(LAYERS)]
 
 
 def training():
@@ -59,17 +66,20 @@ def step(model, h, shards):
     return run
 
 
+def true_milliseconds(layer, node, override_size=None):
+    mm = torch.ops.aten.mm.default
+    if node.target is mm or ("c10d" in str(node.target) and "wait" not in str(node.target)):
+        return layer * 1e3
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    only_pointwise = not node.graph.find_nodes(op="call_function", target=mm)
+    return layer * 1e3 / 6 if is_pointwise and only_pointwise else 0.0
+
+
 def torch_scheduler(layer):
     """Its estimators need a GPU, so it is told the true times."""
-
-    def milliseconds(node, override_size=None):
-        is_wait = "wait" in str(node.target)
-        is_slow = "c10d" in str(node.target) or node.target is torch.ops.aten.mm.default
-        return layer * 1e3 if is_slow and not is_wait else 0.0
-
     settings = {
         "enable_overlap_scheduling": True,
-        "custom_runtime_estimation": milliseconds,
+        "custom_runtime_estimation": functools.partial(true_milliseconds, layer),
         "compute_estimator": "analytical",
         "pre_bucketing_fsdp_collectives": False,
         "max_memory_increase_gb": 1.0,
@@ -82,9 +92,9 @@ def torch_scheduler(layer):
     }
 
 
+@contextlib.contextmanager
 def pretend_to_be_a_cluster():
     """Inductor's scheduler looks up the link among the known groups, and asks for a GPU's speed."""
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
     world = dist.distributed_c10d._world
     world.pg_group_ranks[slow_link._link] = {0: 0, 1: 1}
     world.pg_map[slow_link._link] = world.pg_map[dist.group.WORLD]
@@ -92,6 +102,10 @@ def pretend_to_be_a_cluster():
         from torch.utils import _runtime_estimation
 
         _runtime_estimation.get_gpu_dram_gbps = lambda: 20.0
+    try:
+        yield
+    finally:
+        del world.pg_group_ranks[slow_link._link], world.pg_map[slow_link._link]
 
 
 def measure(case, rounds):
@@ -117,7 +131,8 @@ def measure(case, rounds):
     for name, how in compilers.items():
         run = step(torch.compile(model, dynamic=False, **how), h, shards)
         try:
-            result = run()
+            with pretend_to_be_a_cluster():
+                result = run()
         except Exception as error:
             if "fxgraft" in name:
                 raise
@@ -138,14 +153,14 @@ def measure(case, rounds):
 
 
 def main():
-    cases = {case.__name__: case for case in (forward, pointwise, training)}
+    cases = {case.__name__: case for case in (forward, pointwise, latency, training)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(cases))
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    pretend_to_be_a_cluster()
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
     for name in arguments.cases:
         measure(cases[name], arguments.rounds)
 

@@ -20,9 +20,8 @@ def main():
             gm = synthetic(shape, size)
             detection = seconds(lambda gm=gm: detect(gm))
             whole = seconds(lambda gm=gm: schedule(gm))
-            print(
-                f"{shape:<6} {size:7} {detection:9.2f} s {whole:10.2f} s {whole / size * 1e6:7.0f} us"
-            )
+            each = whole / size * 1e6
+            print(f"{shape:<6} {size:7} {detection:9.2f} s {whole:10.2f} s {each:7.0f} us")
 
 
 if __name__ == "__main__":

@@ -62,7 +62,7 @@ class _Frugal:
         """Returns the tasks that this may have made worth running at once."""
         self.order.append(task)
         self._done.add(task)
-        affected = []
+        affected: list[Task] = []
         for buffer in task.uses:
             users = self._users[buffer]
             users.pop(task, None)

@@ -20,7 +20,7 @@ def peak_bytes(order: Sequence[Task], with_inputs: bool = False) -> int:
 
 
 def input_cases(tasks: Sequence[Task]) -> list[bool]:
-    """The values of ``with_inputs`` to reckon with. Whether inputs are freed is up to the caller."""
+    """The values of ``with_inputs`` to reckon with, since the caller may keep inputs alive."""
     return [False, True] if any(b.is_input for task in tasks for b in task.uses) else [False]
 
 

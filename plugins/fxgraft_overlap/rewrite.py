@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from torch.fx import GraphModule, Node
 
 import fxgraft
-from fxgraft.inductor.pinning import cannot_pin, pin
 from fxgraft.inductor.nodes import collective_kind
+from fxgraft.inductor.pinning import cannot_pin, pin
 from fxgraft.inductor.tlparse import log_graph
 from fxgraft_overlap.baseline import baseline
 from fxgraft_overlap.costs import CostModel, device_of
@@ -101,9 +101,10 @@ def _held(timeline: Timeline) -> dict[tuple[Node, Node], Sequence[Node]]:
             lasts = timeline.communication[task].end - timeline.issued[task]
             if library[ends[task]] - library[index] < 2 * lasts:
                 until, device = max(until, ends[task]), device_of(task.nodes)
-        elif index < until and task.results and device_of(task.results) == device:
-            if task.role == "generated" or len(task.nodes) > 1:
-                held[task.nodes[0], task.nodes[-1]] = task.results
+        has_generated_code = task.role == "generated" or len(task.nodes) > 1
+        in_flight = index < until and device_of(task.results) == device
+        if has_generated_code and in_flight and task.results:
+            held[task.nodes[0], task.nodes[-1]] = task.results
     return held
 
 

@@ -167,7 +167,7 @@ def _add_buffers(
         use(task, node)
 
     for task in tasks:
-        stored = set()
+        stored: set[Node | None] = set()
         for node in reversed(task.nodes):
             leaves = node not in skip and any(task_of[user] is not task for user in node.users)
             if leaves or node in stored:
@@ -180,9 +180,10 @@ def _add_buffers(
                 base = node.all_input_nodes[0]  # an op's several results are freed together
             if base in buffers:
                 buffers[node] = buffers[base]
+            elif task.is_input:
+                if owns_inputs and not node.name.startswith("primals"):  # those are parameters
+                    allocate(task, node)
             elif base is None and node in stored and node.op.startswith("call"):
-                allocate(task, node)
-            elif task.is_input and owns_inputs and not node.name.startswith("primals"):
                 allocate(task, node)
         if task.start is not None:  # a collective reads its input until the wait
             for operand in facts.operands(task.start.nodes[0]):

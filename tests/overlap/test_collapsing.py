@@ -4,12 +4,12 @@ import copy
 
 import pytest
 import torch
-from cases.slow_link import gathered
-from support.graphs import plugin, trace
-from support.overlap import detect, ops_of, schedule
 
 import fxgraft
+from cases.slow_link import gathered
 from fxgraft.regions import Region, RegionError, carry_over, collapse, expand
+from support.graphs import plugin, trace
+from support.overlap import detect, ops_of, schedule
 
 
 def named(gm):

@@ -4,16 +4,16 @@ import uuid
 
 import pytest
 import torch
-from cases.slow_link import ShardedMatmul, SlowLink, exchanged, gathered, ops, reduced, scattered
-from support.graphs import plugin
-from support.overlap import calls_in, generated
 from torch._inductor.fx_passes.control_dependencies import preserve_node_ordering
 from torch._inductor.utils import run_and_get_code
 from torch.utils._ordered_set import OrderedSet
 
 import fxgraft
+from cases.slow_link import ShardedMatmul, SlowLink, exchanged, gathered, ops, reduced, scattered
 from fxgraft.measure import peak_memory
 from fxgraft.regions import Region
+from support.graphs import plugin
+from support.overlap import calls_in, generated
 
 aten = torch.ops.aten
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch.distributed as dist
+
 from support.overlap import calls_in
 
 SECONDS = 600

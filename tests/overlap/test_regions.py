@@ -5,11 +5,11 @@ import sys
 
 import pytest
 import torch
-from cases.slow_link import gathered
-from support.overlap import detect, ops_of
-from support.graphs import trace
 
+from cases.slow_link import gathered
 from fxgraft.regions import traffic
+from support.graphs import trace
+from support.overlap import detect, ops_of
 
 aten = torch.ops.aten
 

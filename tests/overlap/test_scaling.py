@@ -4,9 +4,9 @@ import cProfile
 import pstats
 
 import pytest
-from support.overlap import detect, schedule, synthetic
 
 from fxgraft.regions import collapse, expand
+from support.overlap import detect, schedule, synthetic
 
 
 def calls_made(run, gm):

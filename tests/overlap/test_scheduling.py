@@ -4,14 +4,14 @@ import json
 
 import pytest
 import torch
-from cases.slow_link import SlowLink, exchanged, gathered, ops, reduced, scattered
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.graphs import plugin, trace
-from support.overlap import ops_of, schedule
 
 import fxgraft
+from cases.slow_link import SlowLink, exchanged, gathered, ops, reduced, scattered
 from fxgraft.regions import Region
+from support.graphs import plugin, trace
+from support.overlap import ops_of, schedule
 
 MIB = 1 << 20
 MM = torch.ops.aten.mm.default

@@ -47,7 +47,7 @@ def calls_in(code):
 
 
 def generated(fn, *inputs, options=None, **kwargs):
-    """Compile and run ``fn``. Returns its result, the calls of each graph, and overlap's remarks."""
+    """Compile and run ``fn``. Returns its result, each graph's calls and overlap's remarks."""
     torch.compiler.reset()
     options = {"on_error": "raise"} | (options or {})
     compiled = torch.compile(fn, backend="fxgraft", options=options, **kwargs)

@@ -101,7 +101,9 @@ def is_view(node: Node) -> bool:
     target = call_of(node).target
     if isinstance(target, OpOverload):
         return target.is_view or target is torch.ops.aten._unsafe_view.default
-    return target is operator.getitem and not isinstance(node.args[0].meta.get("val"), torch.Tensor)  # type: ignore[union-attr]
+    if target is not operator.getitem:
+        return False
+    return not isinstance(node.all_input_nodes[0].meta.get("val"), torch.Tensor)
 
 
 def aliased(node: Node) -> Node | None:

@@ -29,11 +29,11 @@ __all__ = [
     "collective_kind",
     "flops",
     "group_size",
+    "guess_size",
     "is_fusible",
     "is_view",
     "launches_kernel",
     "operands",
-    "guess_size",
     "tensors",
 ]
 

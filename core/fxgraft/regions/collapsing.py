@@ -6,6 +6,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
@@ -155,12 +156,12 @@ def _inline(
                 taken.add(copy.name)
                 inlined.append(copy)
     replacements[call] = tuple(inlined)
-    result = map_arg(body.output_node().args[0], copies.__getitem__)
+    result: Any = map_arg(body.output_node().args[0], copies.__getitem__)
     if isinstance(result, Node):
         values[call] = result
         return
     for user in call.users:
-        values[user] = result[user.args[1]]  # type: ignore[index]
+        values[user] = result[user.args[1]]
         replacements[user] = (values[user],)
 
 

@@ -35,5 +35,6 @@ class Region:
         object.__setattr__(self, "nodes", nodes)
         for name in ("bytes", "seconds"):
             cost = getattr(self, name)
-            if cost is not None and not (isinstance(cost, numbers.Real) and 0 <= cost < math.inf):  # type: ignore[operator]
+            is_valid = isinstance(cost, numbers.Real) and 0 <= float(cost) < math.inf
+            if cost is not None and not is_valid:
                 raise RegionError(f"a Region's {name} must be a plain number >= 0, not {cost!r}")

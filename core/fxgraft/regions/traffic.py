@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from fxgraft.inductor import effects
-from fxgraft.inductor.nodes import launches_kernel, operands, guess_size, tensors
+from fxgraft.inductor.nodes import guess_size, launches_kernel, operands, tensors
 
 # These fetch one element of their first argument for each that they return.
 _GATHERS = ("embedding", "gather", "index", "index_select", "take", "_unsafe_index")
@@ -56,15 +56,15 @@ def traffic(nodes: Sequence[Node]) -> Traffic:
             windows, window = reads[buffer[used]], _window(used)
             windows[window] = max(windows.get(window, 0), _bytes_read(node, used, share))
 
+    def is_outer(node: Node) -> bool:
+        """True also for a ``getitem`` that only names a result of an op outside."""
+        return node not in inside or (effects.is_view(node) and node.args[0] not in inside)
+
     def total(accesses: dict[Node, dict[object, int]]) -> int:
-        outer = ((b, windows) for b, windows in accesses.items() if b not in inside or _fetches(b))
+        outer = ((b, windows) for b, windows in accesses.items() if is_outer(b))
         return sum(min(sum(windows.values()), _bytes(b)) for b, windows in outer)
 
-    def _fetches(node: Node) -> bool:
-        """Whether it is a ``getitem`` that names a result of an op outside."""
-        return effects.is_view(node) and node.args[0] not in inside
-
-    results = (n for n in escaping if n in inside and not _fetches(n))
+    results = (n for n in escaping if not is_outer(n))
     return Traffic(total(reads), total(writes) + sum(map(_bytes, results)))
 
 
