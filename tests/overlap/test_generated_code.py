@@ -89,7 +89,7 @@ def test_measured_memory_stays_under_the_cap(monkeypatch):
     plain = peak(disable=["overlap"])
     none, one, any_ = (peak(**{"overlap.max_extra_bytes": n * weight}) for n in (0, 1, 100))
     assert none <= plain
-    assert none < one <= plain + weight < any_
+    assert none < one <= none + weight < any_
 
 
 def test_a_training_step_hides_gathers_and_scatters():

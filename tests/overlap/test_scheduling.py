@@ -1,6 +1,7 @@
 """The order that the pass gives a graph, and what it reports."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -121,7 +122,7 @@ def test_a_coalesced_gather_is_one_transfer():
 
 
 def test_a_cap_that_allows_nothing_is_reported_and_leaves_the_graph():
-    gm = trace(lambda h, a, b: h @ gathered(a) @ gathered(b), *layer_inputs(count=2))
+    gm = trace(lambda h, a, b: h @ gathered(a) @ gathered(b), *layer_inputs(64, count=2))
     nodes = list(gm.graph.nodes)
     (remark,) = schedule(gm, max_extra_bytes="1KiB")
     assert remark.status == "declined"
@@ -229,7 +230,7 @@ def test_a_third_partys_costs_change_the_schedule(answer, expected):
     def fn(x, y, w):
         return reduced(w @ w) @ w, x.sin().cos(), y.exp().log()
 
-    gm = trace(fn, torch.empty(64), torch.empty(64), torch.empty(256, 256))
+    gm = trace(fn, torch.empty(9999), torch.empty(9999), torch.empty(256, 256))
     schedule(gm, plugin("mine", detect_regions=detect_regions))
     assert order(gm) == ["mm", "all_reduce", *expected]
 
@@ -311,3 +312,13 @@ def test_any_program_keeps_its_values_its_collectives_order_and_the_cap(
     for remark in remarks:
         assert remark.data["extra_bytes"] <= cap
         assert remark.data["exposed_after_us"] <= remark.data["exposed_before_us"]
+
+
+def test_the_example_in_the_docs_keeps_matmuls_with_their_relus():
+    page = (Path(__file__).parents[2] / "docs" / "overlap.md").read_text()
+    example = {}
+    exec(page.split("```python\n")[1].split("model = ")[0], example)
+    gm = trace(layers, *layer_inputs())
+    (remark,) = schedule(gm, example["epilogues"])
+    assert remark.data["regions"] == 4
+    assert " ".join(order(gm)).count("mm relu") == 4
