@@ -4,12 +4,17 @@ python benchmarks/overlap_scaling.py [SIZE ...]
 """
 
 import sys
+import time
 from pathlib import Path
-
-from fxgraft.measure import seconds
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.overlap import detect, schedule, synthetic
+
+
+def seconds(run, gm):
+    start = time.process_time()
+    run(gm)
+    return time.process_time() - start
 
 
 def main():
@@ -18,8 +23,8 @@ def main():
     for shape in ("layers", "fan", "run"):
         for size in [int(size) for size in sys.argv[1:]] or [5_000, 50_000]:
             gm = synthetic(shape, size)
-            detection = seconds(lambda gm=gm: detect(gm))
-            whole = seconds(lambda gm=gm: schedule(gm))
+            detection = seconds(detect, gm)
+            whole = seconds(schedule, gm)
             each = whole / size * 1e6
             print(f"{shape:<6} {size:7} {detection:9.2f} s {whole:10.2f} s {each:7.0f} us")
 
