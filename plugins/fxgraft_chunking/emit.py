@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
+from torch._higher_order_ops.auto_functionalize import auto_functionalized
 from torch.fx import Node
 
 from fxgraft_chunking import ops
@@ -41,7 +42,7 @@ class Emitter:
         for loop in loops:
             with self._editor.before(self._place(loop), like=loop.results[0]):
                 code = self._body(loop, {}, ())
-                self._finish(code, loop.results, self._run(ops.loop, code))
+                self._finish(code, loop.results, self._run(code))
         self._commit()
 
     def deferring(self, loops: list[Loop], deferral: Deferral) -> None:
@@ -49,20 +50,18 @@ class Emitter:
         early = [node for node in first.results if self._region.outside_users(node)]
         with editor.before(self._place(first), like=self._region.seed):
             code = self._body(Loop(early + second.results), self._at_one(deferral), deferral.scaled)
-            outputs = self._run(ops.loop, code)
+            outputs = self._run(code)
             self._finish(code, early, outputs[: len(early)])
 
         with editor.before(self._place(second), like=second.results[0]):
-            late, scaled = outputs[len(early) :], [n in deferral.scaled for n in second.results]
             factor = editor.reshape(deferral.factor, [])
+            late = [
+                editor.call(aten.mul.Tensor, output, factor) if node in deferral.scaled else output
+                for node, output in zip(second.results, outputs[len(early) :])
+            ]
             if deferral.zeros:
                 fallback = self._body(Loop(second.results), {}, deferral.scaled)
-                late = self._run(ops.rescale, fallback, late, scaled, factor, deferral.zeros)
-            else:
-                late = [
-                    editor.call(aten.mul.Tensor, output, factor) if is_scaled else output
-                    for output, is_scaled in zip(late, scaled)
-                ]
+                late = self._redo(fallback, late, deferral.zeros)
             self._finish(code, second.results, late)
         self._commit()
 
@@ -97,16 +96,26 @@ class Emitter:
                 code.export(node, dtype, exact=False)
         return code
 
-    def _run(self, op: Any, code: Body, *leading: Any) -> list[Node]:
+    def _arguments(self, code: Body) -> dict[str, Any]:
         try:
             text = code.program.dumps()
         except TypeError as error:
             raise Declined(str(error), self._region.seed) from None
-        call = self._editor.call(
-            op, *leading, text, code.tensors, code.sizes, self._region.rows, self._chunk_rows
-        )
-        self._calls.append(call)
-        return [self._editor.call(operator.getitem, call, i) for i in range(len(value(call)))]
+        rows = {"rows": self._region.rows, "chunk_rows": self._chunk_rows}
+        return {"program": text, "tensors": code.tensors, "sizes": code.sizes, **rows}
+
+    def _run(self, code: Body) -> list[Node]:
+        self._calls.append(self._editor.call(ops.loop, *self._arguments(code).values()))
+        return self._items(self._calls[-1])
+
+    def _redo(self, code: Body, results: list[Node], zeros: list[Node]) -> list[Node]:
+        """The graph is functional, so the op is wrapped. Inductor makes it in-place again."""
+        arguments = {"results": results, "assumed_zero": zeros, **self._arguments(code)}
+        self._calls.append(self._editor.call(auto_functionalized, ops.redo, **arguments))
+        return self._items(self._editor.call(operator.getitem, self._calls[-1], 1))
+
+    def _items(self, node: Node) -> list[Node]:
+        return [self._editor.call(operator.getitem, node, i) for i in range(len(value(node)))]
 
     def _finish(self, code: Body, members: list[Node], outputs: list[Node]) -> None:
         for node, output in zip(members, outputs):

@@ -27,10 +27,14 @@ def allocate_results(
 
 
 def run_loop(
-    text: str, tensors: Sequence[Tensor], sizes: Sequence[int], rows: int, chunk_rows: int
-) -> list[Tensor]:
+    results: list[Tensor],
+    text: str,
+    tensors: Sequence[Tensor],
+    sizes: Sequence[int],
+    rows: int,
+    chunk_rows: int,
+) -> None:
     program = loads(text)
-    results = allocate_results(program, tensors, sizes, rows)
     # The graph holds its own casts, and its gradients.
     with torch.no_grad(), torch.autocast(results[0].device.type, enabled=False):
         chunks = list(_chunks(rows, max(1, chunk_rows)))
@@ -38,7 +42,6 @@ def run_loop(
         run = _Run(program, variant_for(text, first, sizes), results, sizes, chunks[0].stop)
         for chunk in chunks:
             run.chunk(chunk, first if chunk.start == 0 else _inputs(program, tensors, chunk))
-    return results
 
 
 def _chunks(rows: int, most: int) -> Iterator[slice]:

@@ -17,6 +17,8 @@ from fxgraft_chunking.seeds import depth
 
 MIB = 1 << 20
 SMALL_LOGITS = 32 * MIB
+_CPU_CHUNKS = (256, 1024, 8 * MIB, 64 * MIB)
+_GPU_CHUNKS = (1024, 4096, 64 * MIB, 512 * MIB)
 DYNAMIC_ROWS = 4096
 """A graph with a symbolic row count serves later, larger batches too. Plan for this many."""
 
@@ -78,9 +80,10 @@ def _default_rows(seed: Node, rows: int, row_bytes: int) -> int:
     that, larger chunks only cost memory.
     """
     on_cpu = value(seed).device.type == "cpu"
-    fewest, most, least_bytes = (256, 1024, 8 * MIB) if on_cpu else (1024, 4096, 64 * MIB)
-    by_depth = 1 << (depth(seed).bit_length() - 1)
-    preferred = max(min(max(by_depth, fewest), most), least_bytes // row_bytes)
+    fewest, most, least_bytes, most_bytes = _CPU_CHUNKS if on_cpu else _GPU_CHUNKS
+    needed = min(max(depth(seed) // 4, fewest), most)
+    useful = min(depth(seed), most, most_bytes // row_bytes)
+    preferred = max(needed, useful, least_bytes // row_bytes)
     return min(preferred, max(fewest // 2, rows // 4))
 
 

@@ -32,7 +32,7 @@ def by_default(rows, width, vocab):
 
 @pytest.mark.parametrize(
     ("rows", "width", "vocab", "chunk_rows"),
-    [(4096, 256, 32768, 256), (2048, 768, 50257, 512), (16384, 4096, 32000, 1024)],
+    [(4096, 256, 32768, 256), (2048, 768, 50257, 333), (16384, 4096, 32000, 1024)],
 )
 def test_the_default_chunk_grows_with_the_models_width(rows, width, vocab, chunk_rows):
     [remark] = by_default(rows, width, vocab)

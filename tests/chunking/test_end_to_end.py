@@ -78,7 +78,7 @@ def test_unused_logits_cost_no_matmul_in_the_backward():
     with torch.profiler.profile() as profiled:
         loss.backward()
     names = {event.name for event in profiled.events()}
-    assert "fxgraft_chunking::rescale" in names
+    assert "fxgraft_chunking::redo" in names
     assert not [name for name in names if "mm" in name or "linear" in name]
 
 
