@@ -16,6 +16,7 @@ import pluggy
 
 if TYPE_CHECKING:
     from torch.fx import GraphModule, Node
+    from torch.utils.checkpoint import CheckpointPolicy
 
     from fxgraft.answers import Pass, Refuse, Scale, Split
     from fxgraft.host.context import Context
@@ -72,6 +73,18 @@ def rematerialize(gm: GraphModule, ctx: Context) -> GraphModule | Refuse | None:
 
     Asked at the joint stage for a graph that autograd will not partition. Answer with the
     graph, edited in place or not at all.
+    """
+
+
+@hookspec(firstresult=True)
+def checkpoint_policy(
+    node: Node, policy: CheckpointPolicy, ctx: Context
+) -> CheckpointPolicy | Refuse | None:
+    """Should the backward of a whole-step graph save or recompute ``node``? First answer.
+
+    Asked for each op of the forward, if the graph has a checkpoint and a backward. ``policy`` is
+    what holds if no plugin answers, or one refuses. An op that cannot soundly run twice is saved
+    whatever the answer, with a "declined" remark.
     """
 
 
