@@ -1,0 +1,57 @@
+"""What a pass must know of torch to repeat a random draw."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch._prims_common import is_contiguous_or_false
+from torch.fx import Node, map_arg
+
+__all__ = [
+    "follows_eager",
+    "is_opaque",
+    "is_seeded",
+    "keep_input_strides",
+    "masks_in_order",
+    "will_be_seeded",
+]
+
+aten = torch.ops.aten
+_TORCH_NAMESPACES = ("aten", "prims", "_c10d_functional", "_dtensor", "quantized_decomposed")
+
+
+def follows_eager() -> bool:
+    """Whether this compile must draw the numbers that eager would (``fallback_random``)."""
+    from torch._inductor import config
+
+    return config.fallback_random
+
+
+def is_opaque(target: Any) -> bool:
+    """Whether this is a custom op, which may draw without a tag that says so."""
+    return isinstance(target, OpOverload) and target.namespace not in _TORCH_NAMESPACES
+
+
+def will_be_seeded(node: Node) -> bool:
+    """Whether Inductor turns this draw into a pure function of a seed, after the joint stage."""
+    replaced = node.target in (aten.rand.default, aten.randn.default, aten.randint.low)
+    return replaced and not node.kwargs.get("pin_memory") and not follows_eager()
+
+
+def is_seeded(node: Node) -> bool:
+    """Whether this is such a function, whose copy gives the same numbers."""
+    from torch._inductor import inductor_prims
+
+    return node.target in (inductor_prims.random, inductor_prims.randint)
+
+
+def masks_in_order(value: torch.Tensor) -> bool:
+    """Whether dropout on ``value`` draws the very mask that ``bernoulli`` would."""
+    return value.is_cpu and is_contiguous_or_false(value)
+
+
+def keep_input_strides(node: Node) -> None:
+    """Note the strides that the inputs have now, for an op tagged ``needs_exact_strides``."""
+    node.meta["eager_input_vals"] = map_arg((node.args, node.kwargs), lambda n: n.meta["val"])
