@@ -1,0 +1,62 @@
+"""Activation checkpointing for graphs that hold forward, loss and backward at once.
+
+At the joint stage the tagged values are recomputed where the backward needs them. Inductor then
+reorders the graph, so a post_grad pass puts the order back and a schedule pass pins it.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from torch.fx import GraphModule
+
+import fxgraft
+from fxgraft_remat import cleanup, draws, order, pins, policies, regions
+from fxgraft_remat.recompute import Recomputation
+
+
+@dataclass(frozen=True)
+class Options:
+    strict: bool = field(
+        default=False,
+        metadata={"help": "raise on disjoint backward regions, and on recomputed random ops"},
+    )
+
+
+@fxgraft.hookimpl
+def plugin_options() -> type:
+    return Options
+
+
+@fxgraft.hookimpl
+def graph_passes() -> list[fxgraft.Pass]:
+    return [
+        # A pattern puts its result where its last node stood, so the order must be right first.
+        fxgraft.Pass("remat_order", order.restore, stage="post_grad", before=("patterns",)),
+        fxgraft.Pass("remat_pins", pins.pin, stage="schedule", after=("overlap",)),
+    ]
+
+
+@fxgraft.hookimpl
+def rematerialize(gm: GraphModule, ctx: fxgraft.Context) -> GraphModule | None:
+    graph = gm.graph
+    if not any(map(policies.is_tagged, graph.nodes)):
+        return None
+    backward = regions.find(graph)
+    if not backward:
+        return None
+    if ctx.options.strict:
+        regions.require_one(backward)
+
+    recomputed = policies.decide(graph, backward, ctx)
+    draws.split_dropouts(graph, recomputed)
+    recomputation = Recomputation(graph, recomputed)
+    for region in backward:
+        for backward_pass in regions.passes(region):
+            recomputation.serve(backward_pass)
+    draws.repeat(recomputation.copies)
+    cleanup.remove_dead_code(graph, ctx)
+    cleanup.raise_getitems(graph)
+    recomputation.record_places(backward)
+    recomputation.report(ctx, len(backward))
+    return gm

@@ -1,0 +1,106 @@
+"""Puts the planned order back after Inductor's locality pass, and frees gradients early.
+
+That pass sinks each op to its first reader. A weight gradient has none but the output, so all of
+them end up last, and keep every recomputed activation alive until then.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterator, Mapping, Sequence
+
+from torch.fx import Graph, GraphModule, Node
+
+import fxgraft
+from fxgraft_remat import draws, nodes, places
+
+
+def restore(gm: GraphModule, ctx: fxgraft.Context) -> bool:
+    graph = gm.graph
+    if not any(map(places.of, graph.nodes)):
+        return False
+    draws.redraw(graph)
+    owner = nodes.owners(graph.nodes)
+    _produce_late(graph, owner)
+    runs = [_in_planned_order(run) for run in _runs(list(graph.nodes))]
+    readers = nodes.readers((node for run in runs for node in run), owner)
+    nodes.arrange(graph, [node for run in runs for node in _consume_early(run, owner, readers)])
+    ctx.remark("applied", "put the step back in the order in which recomputation was planned")
+    return True
+
+
+def _produce_late(graph: Graph, owner: Mapping[Node, Node]) -> None:
+    """Let a gradient that outweighs its inputs wait for its reader, past one recomputation."""
+    for node, readers in nodes.readers(graph.nodes, owner).items():
+        place = places.of(node)
+        if not (place and place.role == "backward" and nodes.is_product(node)):
+            continue
+        first = min(filter(None, map(places.of, readers)), default=None)
+        if not (first and first.role == "backward" and first.segment <= place.segment + 1):
+            continue
+        inputs = {owner[source] for source in node.all_input_nodes}
+        if nodes.size(node) >= sum(map(nodes.size, filter(nodes.is_call, inputs))):
+            places.put(node, first)
+
+
+def _runs(order: Sequence[Node]) -> Iterator[Sequence[Node]]:
+    """Cut the order around the nodes that nothing may pass."""
+    start = 0
+    for index, node in enumerate(order):
+        unplanned_effect = places.of(node) is None and nodes.has_effect(node)
+        if node.op in ("placeholder", "output") or nodes.written(node) or unplanned_effect:
+            yield order[start:index]
+            yield [node]
+            start = index + 1
+
+
+def _in_planned_order(run: Sequence[Node]) -> list[Node]:
+    """Sort by position as far as the data flow allows. A node with none goes with its reader."""
+    position: dict[Node, float] = {}
+    for node in reversed(run):
+        place = places.of(node)
+        of_users = (position[user] for user in node.users if user in position)
+        position[node] = place.position if place else min(of_users, default=float("inf"))
+    index = {node: i for i, node in enumerate(run)}
+    waiting = {node: sum(source in index for source in node.all_input_nodes) for node in run}
+    ready = sorted((position[node], index[node]) for node in run if not waiting[node])
+    result = []
+    while ready:
+        result.append(node := run[heapq.heappop(ready)[1]])
+        for user in filter(index.__contains__, node.users):
+            waiting[user] -= 1
+            if not waiting[user]:
+                heapq.heappush(ready, (position[user], index[user]))
+    return result
+
+
+def _consume_early(
+    run: Sequence[Node], owner: Mapping[Node, Node], readers: Mapping[Node, Sequence[Node]]
+) -> list[Node]:
+    """Move a pointwise op on a gradient up to it, if that frees as much as the op allocates.
+
+    A traced ``backward()`` accumulates only after its last gradient. Eager does so after each,
+    and so never holds two sets of them.
+    """
+    anchor = {node: index for index, node in enumerate(run)}
+    gradients: set[Node] = set()
+    for node in run:
+        if (place := places.of(node)) and place.role == "backward":
+            gradients.add(node)
+        sources = node.all_input_nodes
+        if gradients.isdisjoint(sources):
+            continue
+        after = list(sources)
+        if not nodes.is_view(node):
+            if not nodes.is_pointwise(node):
+                continue
+            buffers = {owner[source] for source in sources if nodes.is_call(owner[source])}
+            freed = [buffer for buffer in buffers if readers[buffer][-1] is node]
+            if sum(map(nodes.size, freed)) < nodes.size(node):
+                continue
+            after += [reader for buffer in freed for reader in readers[buffer][:-1]]
+        anchor[node] = max(anchor.get(earlier, 0) for earlier in after)
+        gradients.add(node)
+        if place and (new := places.of(run[anchor[node]])):
+            places.put(node, place._replace(segment=new.segment, role="backward"))
+    return sorted(run, key=anchor.__getitem__)
