@@ -44,7 +44,7 @@ def torchs_pass(step: Step, *inputs: torch.Tensor, **inductor: Any) -> Step | No
 
 
 def blocks() -> None:
-    width = 128
+    width = 64
     table: dict[str, tuple[Callable[[], torch.nn.Module], int, dict[str, bool]]] = {
         "MLP": (partial(cases.Mlp, width), 1, {}),
         "MLP with dropout": (partial(cases.Mlp, width, 0.1), 1, {}),
@@ -57,13 +57,13 @@ def blocks() -> None:
     for name, (block, microbatches, inductor) in table.items():
         torch.compiler.reset()
         step = cases.gradients_step(cases.Stack(block() for _ in range(12)), microbatches)
-        x = torch.randn(12, 256, width)
+        x = torch.randn(6, 64, width)
         ours = compiled(step, "remat", **inductor)
         ours(x)
         theirs = torchs_pass(step, x, **inductor)
         eager, mine = (peak_memory(partial(run, x)) / MIB for run in (step, ours))
-        peer = f"{peak_memory(partial(theirs, x)) / MIB:.1f}" if theirs else "raises"
-        print(f"{name:28}{eager:8.1f}{peer:>8}{mine:8.1f}{mine / eager:10.2f}", flush=True)
+        peer = f"{peak_memory(partial(theirs, x)) / MIB:.2f}" if theirs else "raises"
+        print(f"{name:28}{eager:8.2f}{peer:>8}{mine:8.2f}{mine / eager:10.2f}", flush=True)
 
 
 def transformer(rounds: int) -> None:

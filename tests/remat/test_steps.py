@@ -51,8 +51,8 @@ def assert_as_eager(step, *inputs, same_draws=True, **options):
     ],
 )
 def test_twelve_blocks(block, microbatches, options):
-    step = gradients_step(Stack(block(WIDTH) for _ in range(12)), microbatches)
-    assert_as_eager(step, torch.randn(2 * microbatches, 128, WIDTH), **options)
+    step = gradients_step(Stack(block(64) for _ in range(12)), microbatches)
+    assert_as_eager(step, torch.randn(6, 64, 64), **options)
 
 
 def test_a_selective_checkpoint_that_saves_its_matmuls():
