@@ -20,7 +20,9 @@ if TYPE_CHECKING:
 
     from fxgraft.answers import Pass, Refuse, Scale, Split
     from fxgraft.host.context import Context
+    from fxgraft.regions import Region
     from fxgraft.report import Remark
+    from fxgraft.wrappers import Source, Spec
 
 hookspec = pluggy.HookspecMarker("fxgraft")
 hookimpl = pluggy.HookimplMarker("fxgraft")
@@ -77,6 +79,7 @@ def rematerialize(gm: GraphModule, ctx: Context) -> GraphModule | Refuse | None:
 
 
 @hookspec(firstresult=True)
+<<<<<<< Updated upstream
 def checkpoint_policy(
     node: Node, policy: CheckpointPolicy, ctx: Context
 ) -> CheckpointPolicy | Refuse | None:
@@ -91,6 +94,15 @@ def checkpoint_policy(
 @hookspec(firstresult=True)
 def detect_regions(gm: GraphModule, ctx: Context) -> Sequence[Any] | Refuse | None:
     """Which nodes will fuse into one kernel, and at what cost? First answer."""
+=======
+def detect_regions(gm: GraphModule, ctx: Context) -> Sequence[Region] | Refuse | None:
+    """Which nodes will fuse into one kernel, and at what cost? First answer.
+
+    Answer with a list of ``fxgraft.regions.Region``, and leave the graph as it is. A scheduler
+    moves each region as a whole, and estimates a cost left as None. The host fails a plugin
+    whose regions overlap, hold a collective or a wait, or would form a cycle.
+    """
+>>>>>>> Stashed changes
 
 
 @hookspec(firstresult=True)
@@ -99,5 +111,11 @@ def match_pattern(node: Node, ctx: Context) -> Any:
 
 
 @hookspec(firstresult=True)
-def codegen_wrapper(spec: Any, ctx: Context) -> Any:
-    """Source that unwraps and rewraps tensor subclasses, with its globals. First answer."""
+def codegen_wrapper(spec: Spec, ctx: Context) -> Source | Refuse | None:
+    """Source that unwraps or rewraps tensor subclasses. First answer.
+
+    Answer with a ``fxgraft.wrappers.Source`` that defines one function, named ``spec.kind``.
+    The host asks "flatten" and "rebuild" for each subclass, so a plugin can take over its own
+    type alone, then "forward", "unwrap" and "wrap" for whole wrappers. ``Spec`` gives each
+    signature. With no whole wrapper, torch's own runs. Asked on cache hits too.
+    """
