@@ -79,7 +79,6 @@ def rematerialize(gm: GraphModule, ctx: Context) -> GraphModule | Refuse | None:
 
 
 @hookspec(firstresult=True)
-<<<<<<< Updated upstream
 def checkpoint_policy(
     node: Node, policy: CheckpointPolicy, ctx: Context
 ) -> CheckpointPolicy | Refuse | None:
@@ -92,9 +91,6 @@ def checkpoint_policy(
 
 
 @hookspec(firstresult=True)
-def detect_regions(gm: GraphModule, ctx: Context) -> Sequence[Any] | Refuse | None:
-    """Which nodes will fuse into one kernel, and at what cost? First answer."""
-=======
 def detect_regions(gm: GraphModule, ctx: Context) -> Sequence[Region] | Refuse | None:
     """Which nodes will fuse into one kernel, and at what cost? First answer.
 
@@ -102,7 +98,6 @@ def detect_regions(gm: GraphModule, ctx: Context) -> Sequence[Region] | Refuse |
     moves each region as a whole, and estimates a cost left as None. The host fails a plugin
     whose regions overlap, hold a collective or a wait, or would form a cycle.
     """
->>>>>>> Stashed changes
 
 
 @hookspec(firstresult=True)
