@@ -17,8 +17,14 @@ from torch.fx.passes.shape_prop import _extract_tensor_metadata
 from torch.utils import _pytree as pytree
 
 from fxgraft.errors import FxgraftError
+from fxgraft.inductor.modes import under_mode_of
 
 __all__ = ["evaluate", "same_size"]
+
+VERBATIM = "fxgraft_verbatim"
+"""In ``meta``, marks a pre_grad call that has no ATen spelling, with a summary of its inputs."""
+MAY_WRITE = "fxgraft_may_write"
+"""In ``meta``, says whether such a call may write to its inputs."""
 
 
 class BadGraph(FxgraftError):
@@ -38,6 +44,8 @@ def summary(value: Any) -> str:
     if isinstance(value, torch.Tensor):
         device = "" if value.device.type == "cpu" else f" on {value.device}"
         return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}{device}"
+    if isinstance(value, (list, tuple)):
+        return f"[{', '.join(map(summary, value))}]"
     return repr(value)
 
 
@@ -91,6 +99,16 @@ def _value(node: Node) -> Any:
 
 
 def _run(node: Node) -> Any:
+    if VERBATIM in node.meta:
+        # It may have effects, so it runs again only if its inputs are of another kind.
+        inputs = [source.meta.get("val") for source in node.all_input_nodes]
+        if node.meta[VERBATIM] == summary(inputs):
+            return node.meta["val"]
+    with under_mode_of(node):
+        return _call(node)
+
+
+def _call(node: Node) -> Any:
     mode = detect_fake_mode()
     assert mode is not None
     if node.op in ("get_attr", "call_module"):
