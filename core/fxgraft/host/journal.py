@@ -24,6 +24,8 @@ class Journal:
         self.spared_outputs: set[int] = set()
         """Outputs whose gradient a pass expects to be zero. Cached along with the remarks."""
         self.recorder = Recorder()
+        self.keep: Callable[[], None] = lambda: None
+        """Puts the latest remarks in the cache entry that is being made, if there is one."""
         self._observe = observe
         self._warned = set() if warned is None else warned
         self._held: list[tuple[Remark, bool]] | None = None
@@ -46,6 +48,12 @@ class Journal:
                 stacklevel=1,
             )
         self._observe(remark)
+
+    def withdraw(self) -> None:
+        """Take this compile's remarks out of the reports, because it was abandoned."""
+        own = set(map(id, self.remarks))
+        for report in self.recorder.reports():
+            report.remarks[:] = [remark for remark in report.remarks if id(remark) not in own]
 
     @contextlib.contextmanager
     def held(self) -> Iterator[list[tuple[Remark, bool]]]:

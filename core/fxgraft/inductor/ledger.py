@@ -27,6 +27,7 @@ _CACHED_STAGES = ("joint", "post_grad", "schedule")
 class Ledger:
     def __init__(self, journal: Journal, captured: GraphModule) -> None:
         self._journal = journal
+        journal.keep = self.store
         self._author = uuid.uuid4().hex
         self._stored = 0
         self._batches = 0
