@@ -8,20 +8,40 @@ from fxgraft.errors import CompileError, FxgraftError, OptionError, PluginError,
 from fxgraft.hookspecs import hookimpl
 from fxgraft.host.context import Context
 from fxgraft.host.values import Bytes
+from fxgraft.patterns import (
+    Arg,
+    CallFunction,
+    KeywordArg,
+    ListOf,
+    Lowering,
+    Match,
+    Miss,
+    PatternSet,
+    Replacement,
+)
 from fxgraft.report import Remark, Report, record
 
 __all__ = [
     "Answer",
+    "Arg",
     "Bytes",
+    "CallFunction",
     "CompileError",
     "Context",
     "FxgraftError",
+    "KeywordArg",
+    "ListOf",
+    "Lowering",
+    "Match",
+    "Miss",
     "OptionError",
     "Pass",
+    "PatternSet",
     "PluginError",
     "PluginWarning",
     "Refuse",
     "Remark",
+    "Replacement",
     "Report",
     "Scale",
     "Split",

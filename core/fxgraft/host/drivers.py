@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 from fxgraft.answers import Stage
 from fxgraft.host.context import Site
 from fxgraft.host.host import Host
+from fxgraft.host.match_pattern import PatternDriver
 from fxgraft.host.rematerialize import drive_rematerialize
 
 
@@ -27,3 +28,8 @@ class Driver:
 def drivers(host: Host) -> Iterator[Driver]:
     if host.implementations("rematerialize"):
         yield Driver("rematerialize", "joint", drive_rematerialize, "remat", after=("chunking",))
+    if host.implementations("match_pattern") or host.options.require_patterns:
+        patterns = PatternDriver(host)
+        if patterns.needs_pre_grad:
+            yield Driver("match_pattern", "pre_grad", patterns.run, "patterns")
+        yield Driver("match_pattern", "post_grad", patterns.run, "patterns")

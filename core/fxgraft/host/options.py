@@ -30,6 +30,9 @@ class HostOptions:
     on_error: Literal["warn", "raise"] = field(
         default="warn", metadata={"help": "what to do when a plugin fails"}
     )
+    require_patterns: tuple[str, ...] = field(
+        default=(), metadata={"help": "patterns that must match, or the compile fails"}
+    )
     inductor: dict[str, Any] = field(
         default_factory=dict, metadata={"help": "Inductor's own options"}
     )

@@ -7,12 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from torch._dynamo.exc import RestartAnalysis
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._inductor import compile_fx, config
 from torch.fx import Graph, GraphModule
 
 from fxgraft.host.context import Site
 from fxgraft.host.host import Host
+from fxgraft.host.match_pattern import mark_subgraphs
 from fxgraft.host.pipeline import Pipeline
 from fxgraft.host.source import first_source
 from fxgraft.inductor import scopes
@@ -64,7 +66,8 @@ class _Compile:
         self._phase = ""
 
     def run(self, inputs: Sequence[Any], patches: dict[str, Any]) -> Callable[..., Any]:
-        gm = run_pre_grad(self._pipeline, self._gm, inputs)
+        gm = self._gm
+        run_pre_grad(self._pipeline, gm)
         key = cache_key(self._host, gm)
         for stage, seam in SEAMS.items():
             # The post_grad seam is always taken: it carries the key and stores the remarks.
@@ -80,6 +83,10 @@ class _Compile:
                 compiled: Any = compile_fx.compile_fx(
                     gm, inputs, inner_compile=self._inner_compile, config_patches=patches
                 )
+        except RestartAnalysis:
+            # Dynamo will capture again with a float made constant, and we shall report again.
+            self._host.journal.withdraw()
+            raise
         finally:
             self._ledger.replay()
         spared = self._host.journal.spared_outputs
@@ -90,6 +97,7 @@ class _Compile:
         self._phase = "inference" if kwargs.get("is_inference") else "forward"
         if kwargs.get("is_backward"):
             self._phase = "backward"
+        mark_subgraphs(gm)
         try:
             return compile_fx.compile_fx_inner(gm, inputs, **kwargs)
         finally:

@@ -1,0 +1,20 @@
+"""The pattern matcher: write a pattern once, and it matches everywhere or says why not."""
+
+from fxgraft.patterns.effects import written_by
+from fxgraft.patterns.match import Match, Miss
+from fxgraft.patterns.rewrites import Lowering, Replacement
+from fxgraft.patterns.rules import PatternSet
+from fxgraft.patterns.structural import Arg, CallFunction, KeywordArg, ListOf
+
+__all__ = [
+    "Arg",
+    "CallFunction",
+    "KeywordArg",
+    "ListOf",
+    "Lowering",
+    "Match",
+    "Miss",
+    "PatternSet",
+    "Replacement",
+    "written_by",
+]

@@ -1,0 +1,93 @@
+"""Decides where a match's replacement can go, or why its ops cannot run in one place."""
+
+from __future__ import annotations
+
+import operator
+from typing import NamedTuple
+
+from torch.fx import Node
+
+from fxgraft.inductor.modes import mode_of
+from fxgraft.inductor.recording import leaves
+from fxgraft.patterns.effects import Effects, storages, written_by
+from fxgraft.patterns.match import REFUSED, Match, Miss, Output
+from fxgraft.patterns.schemas import describe
+
+
+class Placement(NamedTuple):
+    before: Node
+    inputs: list[Node]
+    outputs: list[Output]
+    removed: list[Node]
+    """The nodes that go, unless something still reads them."""
+    written: set[Node]
+    """The inputs that the matched ops change in place."""
+
+
+def place(match: Match, effects: Effects, *, unpack: bool) -> Placement | Miss:
+    """With ``unpack``, each item of a root that returns a tuple is an output of its own."""
+    inputs = list(
+        dict.fromkeys(n for n in leaves((match.args, match.kwargs)) if isinstance(n, Node))
+    )
+    outputs, items = (match._outputs, []) if match._outputs is not None else _of_root(match, unpack)
+    last = match.nodes[-1]
+    before = min([last, *(user for output in outputs for user, _ in output.uses)])  # type: ignore[type-var]
+    if late := next((node for node in inputs if not node < before), None):
+        reason = f"one result is used before an input, the {describe(late)}, is ready"
+        return Miss(reason, before, REFUSED)
+    if (
+        len(
+            {_surroundings(node) for node in (*match.nodes, before.prev if before < last else last)}
+        )
+        > 1
+    ):
+        return Miss("grad mode, autocast or the stream changes inside the match", last, REFUSED)
+    written: set[Node] = set()
+    if effects.any_writes:
+        if (miss := _hazard(match, inputs, effects, before)) is not None:
+            return miss
+        changed = set().union(*(storages(n) for node in match.nodes for n in written_by(node)))
+        written = {node for node in inputs if not changed.isdisjoint(storages(node))}
+    return Placement(before, inputs, outputs, [*match.nodes, *items], written)
+
+
+def _of_root(match: Match, unpack: bool) -> tuple[list[Output], list[Node]]:
+    root = match.node
+    value = root.meta.get("val")
+    if value is None and not root.users:
+        return [], []
+    if not (unpack and isinstance(value, (list, tuple))):
+        return [Output(value, [(user, root) for user in root.users])], []
+    outputs = [Output(item, []) for item in value]
+    items = [user for user in root.users if user.target is operator.getitem]
+    for item in items:
+        outputs[item.args[1]].uses.extend((user, item) for user in item.users)  # type: ignore[index]
+    return outputs, items
+
+
+def _surroundings(node: Node) -> tuple[object, object]:
+    return mode_of(node), (node.meta.get("custom") or {}).get("stream")
+
+
+def _hazard(match: Match, inputs: list[Node], effects: Effects, before: Node) -> Miss | None:
+    """The replacement reads and writes at one moment what the ops did at several."""
+    covered, first, last = set(match.nodes), match.nodes[0], match.nodes[-1]
+    for node in match.nodes:
+        for source in node.all_input_nodes:
+            start, end = (first, last) if source in covered else sorted((node, before.prev))
+            for writer in effects.writers(storages(source), start):
+                if writer <= end and writer not in covered:
+                    reason = f"{describe(writer)} changes an input of the {describe(node)} in place"
+                    return Miss(f"{reason}, inside the match", writer, REFUSED)
+    for writer in filter(written_by, match.nodes):
+        if writer in match._kept:
+            return Miss(f"the {describe(writer)} would write twice", writer, REFUSED)
+        memory = set().union(*map(storages, written_by(writer)))
+        memory &= set().union(*map(storages, inputs))
+        node = first
+        while memory and node < last:
+            if node not in covered and any(memory & storages(n) for n in node.all_input_nodes):
+                reason = f"{describe(node)} reads a tensor that the match changes in place"
+                return Miss(f"{reason}, inside the match", node, REFUSED)
+            node = node.next
+    return None
