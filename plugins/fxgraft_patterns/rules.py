@@ -1,0 +1,177 @@
+"""The built-in rules. They see graphs after autograd, just before Inductor's own patterns do."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from fxgraft import Arg, CallFunction, KeywordArg, ListOf, Match, PatternSet, Refuse
+from fxgraft.inductor import matmuls
+from fxgraft.inductor.fakes import same_size
+
+aten = torch.ops.aten
+rules = PatternSet(quiet=True)
+
+
+def _mm() -> CallFunction:
+    return CallFunction(aten.mm.default, Arg(), Arg())
+
+
+def _value(capture: Any) -> Any:
+    return capture.meta["val"] if isinstance(capture, Node) else capture
+
+
+def _is_mm(capture: Any) -> bool:
+    return isinstance(capture, Node) and capture.target is aten.mm.default
+
+
+# Sweep 0: respell the sums that Inductor's own addmm pattern would get wrong.
+
+# Inductor drops these where they change nothing, which can bare a product to that pattern.
+_MAY_VANISH = {aten.alias, aten.cat, aten.ceil, aten.clone, aten.constant_pad_nd, aten.copy}
+_MAY_VANISH |= {aten.floor, aten.pow, aten.repeat, aten.reshape, aten.round, aten.slice}
+_MAY_VANISH |= {aten.slice_scatter, aten.trunc, aten.view}
+_MAY_VANISH |= {torch.ops.prims.convert_element_type, torch.ops.prims.device_put}
+
+
+def _may_be_mm(capture: Any) -> bool:
+    pending = [capture] if isinstance(capture, Node) else []
+    for node in pending:
+        if getattr(node.target, "overloadpacket", None) in _MAY_VANISH:
+            pending += [source for source in node.all_input_nodes if source not in pending]
+    return any(map(_is_mm, pending))
+
+
+def _scales_next_to_mm(match: Match) -> bool:
+    x, y, alpha = match.args
+    is_scaled = isinstance(alpha, Node) or alpha != 1
+    if not is_scaled or getattr(_value(match.node), "ndim", None) != 2:
+        return False
+    return _may_be_mm(x) or _may_be_mm(y)
+
+
+@rules.replace(
+    CallFunction(aten.add.Tensor, Arg(), Arg(), alpha=Arg()), check=_scales_next_to_mm, sweep=0
+)
+def explicit_alpha(x: Any, y: Any, alpha: Any) -> torch.Tensor:
+    """Inductor 2.13 fuses ``add(mm, c, alpha=3)`` to ``addmm(c, ...)``, and loses the 3."""
+    if not isinstance(y, torch.Tensor):
+        return x + y * alpha
+    dtype = torch.result_type(x, y)
+    return (x + y.to(dtype) * alpha).to(dtype)
+
+
+_product = CallFunction(aten.mm.default, Arg(), Arg())
+
+
+@rules.replace(CallFunction(aten.add.Tensor, _product, _product), sweep=0)
+def doubled_mm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """Inductor takes one ``m`` of ``m + m`` for a bias, and computes the product twice."""
+    return torch.mm(a, b) * 2
+
+
+# Sweep 1: products that can share a buffer.
+
+
+def _products_agree(match: Match) -> bool | Refuse:
+    a, b, c, d = map(_value, match.args)
+    if a.dtype != c.dtype:
+        return Refuse(f"the products are {a.dtype} and {c.dtype}")
+    if not same_size((a.shape[0], b.shape[1]), (c.shape[0], d.shape[1])):
+        return Refuse("the products differ in shape, and one is broadcast")
+    if any(statically_known_true(t.numel() == 0) for t in (a, b, c, d)):
+        return Refuse("a matrix is empty")
+    if a.device.type not in ("cpu", "cuda", "xpu"):
+        return False
+    if a.device.type != "cpu" and not same_size(a.shape, c.shape):
+        return Refuse("the Triton template needs equal inner sizes")
+    return True
+
+
+@rules.lower(CallFunction(aten.add.Tensor, _mm(), _mm()), check=_products_agree)
+def mm_plus_mm(a: Any, b: Any, c: Any, d: Any) -> Any:
+    return matmuls.mm_plus_mm(a, b, c, d)
+
+
+def _one_dtype(match: Match) -> bool | Refuse:
+    parts = [node for node in match.nodes if node is not match.node]
+    if any(_value(part).dtype != _value(match.node).dtype for part in parts):
+        return Refuse("the products differ in dtype")
+    return len(parts) > 1
+
+
+@rules.lower(CallFunction(aten.cat.default, ListOf(_mm()), Arg()), check=_one_dtype)
+def cat_mm(operands: list[tuple[Any, Any]], dim: int) -> Any:
+    return matmuls.cat_in_place([matmuls.lower(aten.mm.default, *pair) for pair in operands], dim)
+
+
+_addmm = CallFunction(aten.addmm.default, Arg(), Arg(), Arg(), beta=Arg(), alpha=Arg())
+
+
+@rules.lower(CallFunction(aten.cat.default, ListOf(_addmm), Arg()), check=_one_dtype)
+def cat_addmm(operands: list[tuple[Any, ...]], dim: int) -> Any:
+    products = [
+        matmuls.lower(aten.addmm.default, bias, a, b, beta=beta, alpha=alpha)
+        for bias, a, b, beta, alpha in operands
+    ]
+    return matmuls.cat_in_place(products, dim)
+
+
+_inner = CallFunction(aten.cat.default, KeywordArg("parts"), 1)
+_slice = CallFunction(aten.slice.Tensor, _inner, 1, KeywordArg("start"), KeywordArg("end"))
+
+
+def _bounds(parts: list[Any], start: Any, end: Any) -> tuple[Any, Any]:
+    """The slice's bounds, counted from the left."""
+    width = sum(part.shape[1] for part in parts)
+    bounds = (0 if start is None else start, width if end is None else end)
+    left, right = (n + width if statically_known_true(n < 0) else n for n in bounds)
+    return left, right
+
+
+def _within_first(match: Match) -> bool | Refuse:
+    parts = list(map(_value, match.kwargs["parts"]))
+    if any(part.dim() < 2 for part in parts):
+        return False
+    start, end = _bounds(parts, _value(match.kwargs["start"]), _value(match.kwargs["end"]))
+    if all(map(statically_known_true, (start >= 0, end >= 0, end <= parts[0].shape[1]))):
+        return True
+    return Refuse("the slice is not known to lie within the first input")
+
+
+@rules.replace(CallFunction(aten.cat.default, [_inner, _slice], 1), check=_within_first)
+def cat_slice_cat(parts: list[torch.Tensor], start: Any, end: Any) -> torch.Tensor:
+    head = aten.slice.Tensor(parts[0], 1, *_bounds(parts, start, end))
+    return torch.cat([*parts, head], 1)
+
+
+# Sweep 2: whatever products are left take their addend as a bias.
+
+
+def _is_bias(match: Match) -> bool | Refuse:
+    addend = match.kwargs["bias"]
+    bias, (a, b) = _value(addend), map(_value, match.args)
+    shape = (a.shape[0], b.shape[1])
+    if not isinstance(bias, torch.Tensor):
+        return False
+    if (bias.dtype, bias.device) != (a.dtype, a.device):
+        return Refuse(f"the addend is {bias.dtype} on {bias.device}, unlike the product")
+    if not same_size(_value(match.node).shape, shape):
+        return Refuse("the addend is larger than the product")
+    if _is_mm(addend) and not same_size(bias.shape, shape):
+        return False
+    # On a GPU, an add that fuses into the next kernel is cheaper than a bias.
+    return a.device.type == "cpu" or not all(map(_is_pointwise, match.node.users))
+
+
+def _is_pointwise(node: Node) -> bool:
+    return torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
+@rules.replace(CallFunction(aten.add.Tensor, KeywordArg("bias"), _mm()), check=_is_bias, sweep=2)
+@rules.replace(CallFunction(aten.add.Tensor, _mm(), KeywordArg("bias")), check=_is_bias, sweep=2)
+def addmm(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    return torch.addmm(bias, a, b)
