@@ -83,6 +83,16 @@ def test_cat_slice_cat_becomes_one_cat():
     assert matches(remarks, "cat_slice_cat") == allocations(code) == 1
 
 
+def test_an_op_that_stays_only_for_its_size_does_not_run():
+    def model(a, b):
+        c = torch.cat([a, b], 1)
+        return torch.cat([c, c[:, :2]], 1)
+
+    inputs = [t.requires_grad_() for t in randn((4, 5), (4, 6))]
+    remarks, code = end_to_end(model, *inputs, dynamic=True)
+    assert matches(remarks, "cat_slice_cat") == allocations(code) == 1
+
+
 @pytest.mark.parametrize(
     ("start", "end", "cats"),
     [(None, 2, 1), (None, -3, 1), (1, 2, 1), (None, 3, 2), (None, -1, 2), (-1, None, 2)],

@@ -213,3 +213,21 @@ def test_chains_of_any_length_need_no_recursion():
         return rms_norm(x, w, 1e-5)
 
     assert check_against_eager(model, PreGrad(norm_rules()), *inputs()).matches == 1
+
+
+def test_every_op_has_a_form():
+    def zoo(x, w):
+        i = x.long()
+        return (
+            *(x.sum(), x.mean().t(), x.amax((0, 1)), x.view(torch.int32), 2**x, x**w, x // 2),
+            *(x.softmax(-1, dtype=torch.float64), x.sum(0, dtype=torch.float64), i / 3, i * 0.5),
+            *(x.argmax(-1)[..., None], x.prod(1).unsqueeze(1), x.argmax().view(1), x.any(0)[None]),
+            *((x > 0).sum(-1, True), x.sum().sum(0).view(1) / 3, x.squeeze(), w.t()),
+            *(x.div(w, rounding_mode="floor"), 1 - x, F.linear(x, w), x.mT, x.norm(dim=1)[:, None]),
+            *(x.var(-1).unsqueeze(-1), x.max(-1).values[..., None], torch.stack([x, x], 3)),
+            *(F.layer_norm(x, (5, 8)), x.to("cpu", torch.half), x.sum() / 0, x.double().add_(w)),
+            *(torch.add(x, w, out=torch.empty_like(x)), x.expand(2, *x.shape) * w, w @ w),
+        )
+
+    backend = check_against_eager(zoo, PreGrad(norm_rules()), *inputs())
+    assert [remark.status for remark in backend.remarks] == ["declined"]

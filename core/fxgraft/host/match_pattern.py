@@ -123,6 +123,8 @@ class PatternDriver:
             if not is_close and (has_matched or rules[0].quiet or site.phase == "backward"):
                 continue
             lead = "was left out at another site" if has_matched else "matched nothing"
+            if not has_matched and site.stage == "post_grad" and site.phase != "inference":
+                lead += f" in the {site.phase}"
             host.remark(
                 plugin,
                 "declined",
@@ -149,7 +151,10 @@ class PatternDriver:
             if failed := sorted(host.journal.failed & {plugin for plugin, _ in found}):
                 reason = f"its plugin {failed[0]!r} failed"
             where = f" ({source})" if (source := _source(miss) or host.source) else ""
-            raise CompileError(f"the required pattern {name!r} matched nothing: {reason}{where}")
+            raise CompileError(
+                f"the required pattern {name!r} matched nothing: {reason}{where}. It must match "
+                "in every captured graph, so check for graph breaks too."
+            )
 
 
 def _may_have_pre_grad_rules(asked: Asked) -> bool:

@@ -171,7 +171,7 @@ def _restore(graph: Graph, group: _Group, by_name: dict[str, Node]) -> None:
         return
     original = group.original
     result.op, result.target = original.op, original.target
-    result.args, result.kwargs = map_arg((original.args, original.kwargs), inputs.__getitem__)  # type: ignore[arg-type]
+    result.args, result.kwargs = map_arg((original.args, original.kwargs), inputs.__getitem__)
     for member in reversed(members[:-1]):
         graph.erase_node(member)
 

@@ -12,13 +12,11 @@ from fxgraft.inductor.fakes import same_size, summary
 from fxgraft.patterns.effects import storages, written_by
 from fxgraft.patterns.match import REFUSED, Match, Miss, Output
 from fxgraft.patterns.normal_form import SHAPE_FROM_OTHER
-from fxgraft.patterns.schemas import describe, op_name
+from fxgraft.patterns.schemas import describe, op_name, reads_only_sizes
 from fxgraft.patterns.structural import outside_user
 from fxgraft.patterns.terms import Term, Terms, is_tensor_like
 from fxgraft.patterns.tracing import Trace
 from fxgraft.patterns.unify import Fit
-
-_QUERIES = ("size", "sym_size", "stride", "sym_stride", "numel", "sym_numel", "dim")
 
 
 def cover(
@@ -43,7 +41,7 @@ def cover(
             return Miss(f"the model never makes the result {wanted}", root.node, REFUSED)
         goals[goal] = found
     covered = _walk(terms, goals.values(), inputs)
-    end = max(covered).next  # type: ignore[type-var]
+    end = max(covered).next
 
     memory = set().union(*(storages(n) for node in covered for n in written_by(node)))
     for name, term in bound.items():
@@ -62,7 +60,7 @@ def cover(
         for user in node.users:
             if user in covered and user not in kept:
                 continue
-            value = terms.read(node, min(user, end))  # type: ignore[type-var]
+            value = terms.read(node, min(user, end))
             if value in results:
                 outputs[results.index(value)].uses.append((user, node))
             elif _may_stay(node, user, value, kept, [*inputs, *results]):
@@ -107,7 +105,7 @@ def _walk(terms: Terms, goals: Iterable[Term], inputs: Collection[Term]) -> dict
             found.add(node)
             reads = (terms.read(source, node) for source in _operands(node))
             pending += [term for term in reads if term not in inputs]
-    return dict.fromkeys(sorted(found))  # type: ignore[type-var]
+    return dict.fromkeys(sorted(found))
 
 
 def _operands(node: Node) -> Iterator[Node]:
@@ -123,6 +121,5 @@ def _may_stay(node: Node, user: Node, value: Term, kept: set[Node], ends: list[T
         return False
     if user in kept or any(term in ends for term in value.chain()):
         return True
-    # Only its shape is read, so it is dead once sizes are resolved.
-    is_query = op_name(user.target) in _QUERIES or (user.target is getattr and "shape" in user.args)
-    return is_query or (op_name(user.target) in SHAPE_FROM_OTHER and node not in _operands(user))
+    is_template = op_name(user.target) in SHAPE_FROM_OTHER and node not in _operands(user)
+    return is_template or reads_only_sizes(user)

@@ -72,7 +72,7 @@ class Effects:
             if node.op == "output":
                 self._returned.update(*map(storages, node.all_input_nodes))
             for storage in set().union(*map(storages, written_by(node))):
-                bisect.insort(self._writers[storage], node)  # type: ignore[type-var]
+                bisect.insort(self._writers[storage], node)
 
     @property
     def any_writes(self) -> bool:
@@ -82,13 +82,13 @@ class Effects:
         """The calls that follow ``after`` and write to any of ``memory``."""
         for storage in memory:
             nodes = self._writers.get(storage, [])
-            yield from (n for n in nodes[bisect.bisect_right(nodes, after) :] if not n._erased)  # type: ignore[type-var]
+            yield from (n for n in nodes[bisect.bisect_right(nodes, after) :] if not n._erased)
 
     def last_write(self, node: Node, before: Node) -> Node | None:
         """The last call between ``node`` and ``before`` that writes to the memory of ``node``."""
         if not self._writers:
             return None
-        return max((w for w in self.writers(storages(node), node) if w < before), default=None)  # type: ignore[type-var]
+        return max((w for w in self.writers(storages(node), node) if w < before), default=None)
 
     def observable(self, memory: Collection[Hashable], after: Node) -> bool:
         """Whether it matters what ``memory`` aliases: it is returned, or written later."""

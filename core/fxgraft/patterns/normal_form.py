@@ -168,7 +168,7 @@ def _with_dims_kept(x: Term, shape: tuple[Any, ...], depth: int = 8) -> Term | N
     forms = []
     for form in x.forms if depth else ():
         if form.names[:3] == _REDUCTION and form.args[2] is False:
-            source, dims = form.args[:2]
+            source, dims = form.args[0], leaves(form.args[1])
             reduced = [
                 1 if i - len(source.shape) in dims else n for i, n in enumerate(source.shape)
             ]

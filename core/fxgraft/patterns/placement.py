@@ -31,7 +31,7 @@ def place(match: Match, effects: Effects, *, unpack: bool) -> Placement | Miss:
     )
     outputs, items = (match._outputs, []) if match._outputs is not None else _of_root(match, unpack)
     last = match.nodes[-1]
-    before = min([last, *(user for output in outputs for user, _ in output.uses)])  # type: ignore[type-var]
+    before = min([last, *(user for output in outputs for user, _ in output.uses)])
     if late := next((node for node in inputs if not node < before), None):
         reason = f"one result is used before an input, the {describe(late)}, is ready"
         return Miss(reason, before, REFUSED)

@@ -103,7 +103,7 @@ class Replacement(Rewrite):
     def _of_inputs(self, inputs: list[Node]) -> Callable[..., Any]:
         """The function, taking the nodes among the captures once each, and nothing else."""
         function, positions = self.function, {node: index for index, node in enumerate(inputs)}
-        arguments = map_arg(self._arguments(), lambda node: _Input(positions[node]))  # type: ignore[arg-type,type-var]
+        arguments = map_arg(self._arguments(), lambda node: _Input(positions[node]))
 
         def replacement(*values: Any) -> Any:
             args, kwargs = _fill(arguments, values)

@@ -14,6 +14,7 @@ from fxgraft.inductor.recording import tensors_in
 
 REQUIRED = object()
 DIM_NAMES = frozenset({"dim", "dims", "dim0", "dim1", "dim2", "start_dim", "end_dim"})
+_QUERIES = ("size", "sym_size", "stride", "sym_stride", "numel", "sym_numel", "dim")
 # A schema holds these defaults as the integers of C++ enums.
 _ENUMS: dict[str, dict[int, Any]] = {
     "MemoryFormat": {0: torch.contiguous_format, 1: torch.preserve_format},
@@ -80,11 +81,16 @@ def op_name(target: Any) -> str:
     return str(getattr(target, "__name__", target))
 
 
+def reads_only_sizes(node: Node) -> bool:
+    """Whether ``node`` asks for a tensor's shape, and so does not keep its op from being dead."""
+    return op_name(node.target) in _QUERIES or (node.target is getattr and "shape" in node.args)
+
+
 def describe(value: Any) -> str:
     if not isinstance(value, Node):
-        return f"a list of {len(value)}" if tensors_or_nodes(value) else repr(value)
+        return f"a list of {len(value)}" if _holds_nodes(value) else repr(value)
     return op_name(value.target) if value.op.startswith("call") else "an input"
 
 
-def tensors_or_nodes(value: Any) -> bool:
+def _holds_nodes(value: Any) -> bool:
     return isinstance(value, (list, tuple)) and any(isinstance(item, Node) for item in value)

@@ -23,6 +23,7 @@ from fxgraft.patterns.schemas import (
     op_name,
     parameters,
     rank_for_dims,
+    reads_only_sizes,
 )
 
 aten = torch.ops.aten
@@ -283,7 +284,8 @@ class _Attempt:
         captured = leaves((self.args, self.kwargs)) if len(covered) > 1 else ()
         for node, part in covered.items():
             if part.users is None and node is not self.node:
-                if (user := next((u for u in node.users if u not in covered), None)) is not None:
+                outside = (u for u in node.users if u not in covered and not reads_only_sizes(u))
+                if (user := next(outside, None)) is not None:
                     return self._refuse(outside_user(node, user), node)
                 if any(node is capture for capture in captured):
                     reason = f"the {describe(node)} is also an input of the match"
@@ -292,7 +294,7 @@ class _Attempt:
                 reason = f"expected {describe(node)} to have {part.users} users"
                 return self._refuse(f"{reason}, found {len(node.users)}", node)
         kept = frozenset(n for n, p in covered.items() if p.users is not None) - {self.node}
-        return Match(self.node, sorted(covered), self.args, self.kwargs, None, kept)  # type: ignore[type-var]
+        return Match(self.node, sorted(covered), self.args, self.kwargs, None, kept)
 
     def _refuse(self, reason: str, node: Node) -> Miss:
         return Miss(reason, node, REFUSED)

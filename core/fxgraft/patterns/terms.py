@@ -105,7 +105,8 @@ class Term:
 
         Two terms can fit only if their spines share an op at each step.
         """
-        steps, term = [], self
+        steps: list[set[str]] = []
+        term = self
         while len(steps) < 4:
             forms = term.chain()[-1].forms
             steps.append({form.op for form in forms})

@@ -203,12 +203,12 @@ def _nearby(goal: Term, fit: Fit, anchor: Node) -> list[Node]:
             shared += [node] if (node := term.chain()[-1].holder) else []
     if not shared:
         return []
-    level = [min(sorted(shared), key=lambda node: len(node.users))]  # type: ignore[type-var]
+    level = [min(sorted(shared), key=lambda node: len(node.users))]
     seen: dict[Node, None] = {}
     for _ in range(2 * len(inside)):
         level = list(dict.fromkeys(u for node in level for u in node.users if u not in seen))
         seen.update(dict.fromkeys(level))
         if len(seen) > _MAX_NEIGHBOURS:
             break
-    ordered = sorted(seen)  # type: ignore[type-var]
+    ordered = sorted(seen)
     return [n for n in reversed(ordered) if n < anchor] + [n for n in ordered if n > anchor]
