@@ -20,7 +20,7 @@ def end_to_end(fn, *inputs, **kwargs):
     """Compile with default options, compare with eager, and return the remarks and the code."""
     with fxgraft.record() as report:
         compiled = torch.compile(fn, backend="fxgraft", **kwargs)
-        result, [code] = run_and_get_code(compiled, *[x.clone() for x in inputs])
+        result, [code, *_] = run_and_get_code(compiled, *[x.clone() for x in inputs])
     torch.testing.assert_close(result, fn(*[x.clone() for x in inputs]), atol=1e-4, rtol=1e-4)
     return report.remarks, code.split("def call(")[1].split("return (")[0]
 

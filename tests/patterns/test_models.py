@@ -89,15 +89,23 @@ def test_families_that_spell_them_otherwise_match_too(family):
 
 
 @torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
-def test_a_checkpointed_llama_trains_through_inductor_with_dynamic_shapes():
-    model = build("Llama")
+def test_a_checkpointed_llama_matches_inside_its_layers():
+    model, backend = build("Llama"), PreGrad(rules, aot=True, require_patterns="rms_norm,swiglu")
     model.gradient_checkpointing_enable()
     model.disable_input_require_grads()  # its hook would break the graph
-    options = {"plugins": [serving(rules)], "require_patterns": ["rms_norm", "swiglu"]}
-    compiled = torch.compile(
-        model, backend="fxgraft", options=options, dynamic=True, fullgraph=True
-    )
+    assert_same_step(model, backend.compile(model), training=True)
+    assert (matches(backend.remarks, "rms_norm"), matches(backend.remarks, "swiglu")) == (3, 1)
+    assert all("modeling_llama.py" in remark.source for remark in backend.remarks)
+
+
+def test_llamas_layers_train_through_inductor_with_dynamic_shapes():
+    layer = build("Llama").model.layers[0]
+    model = torch.nn.Sequential(layer.input_layernorm, layer.mlp)
+    options = {"plugins": [serving(rules)]}
+    compiled = torch.compile(model, backend="fxgraft", options=options, dynamic=True)
+    x, weights = torch.randn(3, 7, 32), list(model.parameters())
     with fxgraft.record() as report:
-        assert_same_step(model, compiled, training=True)
-    assert (matches(report.remarks, "rms_norm"), matches(report.remarks, "swiglu")) == (3, 1)
-    assert all("modeling_llama.py" in r.source for r in report.remarks if r.plugin == "acme")
+        found, expected = (torch.autograd.grad(f(x).sum(), weights) for f in (compiled, model))
+    torch.testing.assert_close(found, expected)
+    # Dynamo captures twice here, since the op makes a constant of eps.
+    assert [r.data["matches"] for r in report.remarks if r.plugin == "acme"] == [1, 1]

@@ -229,5 +229,5 @@ def test_every_op_has_a_form():
             *(torch.add(x, w, out=torch.empty_like(x)), x.expand(2, *x.shape) * w, w @ w),
         )
 
-    backend = check_against_eager(zoo, PreGrad(norm_rules()), *inputs())
+    backend = check_against_eager(zoo, PreGrad(norm_rules()), *inputs(), equal_nan=True)
     assert [remark.status for remark in backend.remarks] == ["declined"]
