@@ -83,7 +83,7 @@ def test_cat_slice_cat_becomes_one_cat():
     assert matches(remarks, "cat_slice_cat") == allocations(code) == 1
 
 
-def test_an_op_that_stays_only_for_its_size_does_not_run():
+def test_a_size_that_is_saved_for_the_backward_keeps_no_op_alive():
     def model(a, b):
         c = torch.cat([a, b], 1)
         return torch.cat([c, c[:, :2]], 1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import operator
 from collections.abc import Callable, Sequence
@@ -14,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from fxgraft.errors import PluginError
 from fxgraft.inductor.fakes import MAY_WRITE, VERBATIM, evaluate, same_size, summary
 from fxgraft.inductor.modes import MODE, Mode, mode_of
-from fxgraft.inductor.recording import leaves, signature, tensors_in
+from fxgraft.inductor.recording import Recording, Untraceable, Writer, leaves, signature, tensors_in
 from fxgraft.patterns import replacement_trace
 from fxgraft.patterns.effects import storages
 from fxgraft.patterns.match import REFUSED, Match, Miss
@@ -75,6 +76,7 @@ class Rewrite:
                 user.replace_input_with(old, result)
         gone = []
         for node in reversed(placement.removed):
+            _read_sizes_from_inputs(node)
             if not node.users:
                 graph.erase_node(node)
                 gone.append(node)
@@ -296,6 +298,19 @@ def _inline(graph: Graph, traced: Graph, inputs: list[Node]) -> list[Any]:
             continue
         copies[node].meta = {key: node.meta[key] for key in _OWN & node.meta.keys()}
     return leaves(map_arg(traced.output_node().args, copies.__getitem__))
+
+
+def _read_sizes_from_inputs(node: Node) -> None:
+    """If only its sizes are still read, get them from its inputs, so that ``node`` can go."""
+    if any(user.target is not aten.sym_size.int for user in node.users):
+        return
+    inputs = [(source.meta.get("val"), source) for source in node.all_input_nodes]
+    for user in list(node.users):
+        with node.graph.inserting_before(user), contextlib.suppress(Untraceable):
+            size = Writer(node.graph).write(Recording([], user.meta["val"], True), inputs)
+            if isinstance(size, Node):
+                user.replace_all_uses_with(size)
+                node.graph.erase_node(user)
 
 
 def _add(graph: Graph, op: Any, *args: Any) -> Node:
