@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
     from fxgraft.answers import Pass, Refuse, Scale, Split
     from fxgraft.host.context import Context
+    from fxgraft.patterns import Lowering, Replacement
     from fxgraft.regions import Region
     from fxgraft.report import Remark
     from fxgraft.wrappers import Source, Spec
@@ -101,8 +102,14 @@ def detect_regions(gm: GraphModule, ctx: Context) -> Sequence[Region] | Refuse |
 
 
 @hookspec(firstresult=True)
-def match_pattern(node: Node, ctx: Context) -> Any:
-    """Is there a rewrite rooted at ``node``? First answer: a replacement or a lowering."""
+def match_pattern(node: Node, ctx: Context) -> Replacement | Lowering | Refuse | None:
+    """Is there a rewrite rooted at ``node``? First answer; usually ``rules.match(node, ctx)``.
+
+    Asked for each call, later nodes first, in three sweeps (``ctx.sweep``) at the post_grad
+    stage. Asked at pre_grad too, unless every ``PatternSet`` that the hook names holds only
+    post_grad rules. The host declines a site where the rewrite is unsound, and fails a plugin
+    whose replacement changes a shape, a dtype or aliasing.
+    """
 
 
 @hookspec(firstresult=True)
