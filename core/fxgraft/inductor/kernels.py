@@ -14,6 +14,8 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
+from fxgraft.inductor.eager import inside_compile
+
 __all__ = ["RowKernel"]
 
 
@@ -34,6 +36,8 @@ class RowKernel:
         self, blocks: Sequence[torch.Tensor], fixed: Sequence[torch.Tensor]
     ) -> Callable[..., Sequence[torch.Tensor]]:
         """The compiled function for arguments like these. It runs nothing."""
+        if inside_compile.get():
+            return self._fn
         rows = blocks[0].shape[0]
         if rows not in self._by_rows:
             with compile_lock:
