@@ -9,7 +9,7 @@ from typing import Any
 
 import pluggy
 
-from fxgraft.answers import Answer, Pass, Refuse, Scale, Split, as_names
+from fxgraft.answers import STAGES, Answer, Pass, Refuse, Scale, Split, as_names
 from fxgraft.errors import CompileError, FxgraftError, PluginError, suggest
 from fxgraft.host import options as typed
 from fxgraft.host.context import Context, Site
@@ -20,6 +20,7 @@ from fxgraft.host.registration import hook_names, new_manager, register
 from fxgraft.host.source import source_of
 from fxgraft.regions import contract
 from fxgraft.report import Remark, Status
+from fxgraft.verify.verifier import Mismatch, Verifier
 
 LOADING = Site("load")
 _ANSWER_TYPES: dict[str, type] = {"propagate_scale": Scale, "propagate_chunk": Split}
@@ -43,6 +44,9 @@ class Host:
         self.options = self.settings.host
         self.journal = Journal(self._observe, warned)
         self.source = source
+        self.verifier = Verifier() if self.options.verify else None
+        self.advice: list[tuple[Plugin, str]] = []
+        """Under ``verify``, the answers given so far: whose each was, and to what."""
         self.hooks: dict[str, dict[str, list[pluggy.HookImpl]]] = {}
         self.passes: dict[str, list[Pass]] = {}
         self._manager = new_manager()
@@ -127,6 +131,9 @@ class Host:
                 continue
             if isinstance(value, Refuse) and not quiet:
                 self.remark(plugin.name, "declined", value.reason, site, source=source)
+            if self.verifier and not isinstance(value, Refuse | None):
+                about = f" for {arguments['node'].target}" if "node" in arguments else ""
+                self.advice.append((plugin, hook + about))
             if value is not None:
                 return Answer(value, plugin.name)
         return None
@@ -152,6 +159,15 @@ class Host:
         self.journal.add(
             Remark(plugin, status, message, source, False, site.stage, site.phase, data or {})
         )
+        if self.verifier and status == "applied" and site.stage not in STAGES:
+            self.unchecked(plugin, "the generated code", "it is no change to a graph", site)
+
+    def unchecked(
+        self, plugin: str, label: str, reason: str, site: Site, *, source: str = ""
+    ) -> None:
+        """Say that ``verify`` lets a change stand without having checked it."""
+        message = f"verify cannot check {label} of plugin {plugin!r}: {reason}"
+        self.remark("fxgraft", "declined", message, site, source=source, data={"unchecked": plugin})
 
     def fail(
         self,
@@ -165,12 +181,13 @@ class Host:
         """Take ``plugin`` out of this compile and report why, or raise if the user asked to."""
         if isinstance(cause, (CompileError, _Raised)):
             raise cause
+        data = {"mismatch": cause.details} if isinstance(cause, Mismatch) else {}
         if self.options.on_error == "raise":
             where = source or self.source
-            remark = Remark(plugin, "failed", message, where, False, site.stage, site.phase)
+            remark = Remark(plugin, "failed", message, where, False, site.stage, site.phase, data)
             self.journal.add(remark, warn=False)
             raise _Raised(f"plugin {remark}") from cause
-        self.remark(plugin, "failed", message, site, source=source)
+        self.remark(plugin, "failed", message, site, source=source, data=data)
 
     def _observe(self, remark: Remark) -> None:
         for plugin, impl in self.implementations("observe_remark"):

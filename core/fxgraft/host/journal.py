@@ -38,7 +38,8 @@ class Journal:
             return
         self.remarks.append(remark)
         self.recorder.add(remark)
-        log.info("%s", remark)
+        # Whoever asks for verify must hear what it let through, with no report open too.
+        log.log(logging.WARNING if "unchecked" in remark.data else logging.INFO, "%s", remark)
         if warn and remark.status == "failed" and remark.plugin not in self._warned:
             self._warned.add(remark.plugin)
             warnings.warn(

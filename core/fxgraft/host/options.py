@@ -36,6 +36,9 @@ class HostOptions:
     inductor: dict[str, Any] = field(
         default_factory=dict, metadata={"help": "Inductor's own options"}
     )
+    verify: bool = field(
+        default=False, metadata={"help": "check each change's numbers against the graph before it"}
+    )
 
     def in_cache_key(self) -> dict[str, Any]:
         """The options that the key does not already hold through the plugins or Inductor."""

@@ -8,12 +8,14 @@ from typing import Any
 from torch.fx import GraphModule
 
 from fxgraft.answers import Refuse
+from fxgraft.host.audit import Audit
 from fxgraft.host.checks import check
 from fxgraft.host.context import Site
 from fxgraft.host.host import PLUGIN_FAULTS, Host, describe
 from fxgraft.host.snapshot import Snapshot
 from fxgraft.host.source import first_source, source_of
 from fxgraft.inductor.fakes import BadGraph
+from fxgraft.verify.verifier import Mismatch
 
 
 def attempt(
@@ -22,10 +24,11 @@ def attempt(
     """Run ``edit`` on behalf of ``plugin``, and return whether the graph changed.
 
     ``edit`` returns True if it changed the graph, though a change is noticed anyway. If it
-    raises, refuses or leaves a bad graph, the graph is restored and its "applied" remarks are
-    dropped.
+    raises, refuses, leaves a bad graph or fails ``verify``, the graph is restored and its
+    "applied" remarks are dropped.
     """
-    before = Snapshot(gm)
+    before, audit = Snapshot(gm), Audit(host, site, gm)
+    host.advice.clear()
     with host.journal.held() as remarks:
         try:
             result = edit()
@@ -35,14 +38,21 @@ def attempt(
                 check(before)
                 before.adopt()
                 gm.recompile()
+                audit.note(plugin, label, source)
+                audit.check()
         except PLUGIN_FAULTS as error:
             node = error.node if isinstance(error, BadGraph) else None
             source = (node and source_of(node)) or _source_of_edit(before)
+            if isinstance(error, Mismatch):
+                source = error.change.source  # by now the graph may hold copies of every node
             before.restore()
             remarks[:] = [held for held in remarks if held[0].status != "applied"]
             message = f"{label} was rolled back: {describe(error)}"
-            host.fail(plugin, message, site, source=source, cause=error)
-            return False
+            culprit = plugin
+            if isinstance(error, Mismatch):
+                culprit, message = _with_advisers(host, plugin, message)
+            host.fail(culprit, message, site, source=source, cause=error)
+            return culprit != plugin and attempt(host, plugin, label, site, gm, edit)
         if isinstance(result, Refuse):
             if before.changed():
                 before.restore()
@@ -52,6 +62,18 @@ def attempt(
         if changed and not any(remark.status == "applied" for remark, _ in remarks):
             host.remark(plugin, "applied", f"{label} changed the graph", site, source=source)
     return changed
+
+
+def _with_advisers(host: Host, plugin: str, message: str) -> tuple[str, str]:
+    """A built-in pass that went wrong on the word of one third party was misled by it."""
+    advice: dict[str, dict[str, None]] = {}
+    for adviser, subject in host.advice:
+        if not adviser.builtin and adviser.name not in (plugin, *host.journal.failed):
+            advice.setdefault(adviser.name, {})[subject] = None
+    for name, subjects in advice.items():
+        message += f". It relied on the answer of plugin {name!r} to {', '.join(subjects)}"
+    is_builtin = any(known.builtin for known in host.plugins if known.name == plugin)
+    return next(iter(advice)) if is_builtin and len(advice) == 1 else plugin, message
 
 
 def _source_of_edit(before: Snapshot) -> str:

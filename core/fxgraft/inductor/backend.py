@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -35,6 +36,8 @@ def backend(
     **unused: Any,
 ) -> Callable[..., Any]:
     host = Host(options, source=first_source(gm.graph.nodes), warned=_already_warned())
+    if host.verifier:
+        host.verifier.capture(example_inputs)
     return _Compile(host, gm).run(example_inputs, config_patches(mode, host.options.inductor))
 
 
@@ -99,9 +102,20 @@ class _Compile:
             self._phase = "backward"
         mark_subgraphs(gm)
         try:
-            return compile_fx.compile_fx_inner(gm, inputs, **kwargs)
+            with self._keeping_inputs(gm):
+                return compile_fx.compile_fx_inner(gm, inputs, **kwargs)
         finally:
             self._ledger.replay()
+
+    @contextlib.contextmanager
+    def _keeping_inputs(self, gm: GraphModule) -> Iterator[None]:
+        """``verify`` gets the backward's inputs by running the forward. Then it lets them go."""
+        verifier = self._host.verifier
+        if verifier and self._phase == "forward":
+            verifier.note_forward(gm)
+        yield
+        if verifier and self._phase != "forward":
+            verifier.inputs.release()
 
     def _run_stage(self, stage: str, graph: Graph) -> None:
         gm = graph.owning_module

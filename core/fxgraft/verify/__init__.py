@@ -1,0 +1,1 @@
+"""The ``verify`` option: runs each change against the graph before it."""

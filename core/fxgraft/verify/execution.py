@@ -1,0 +1,100 @@
+"""Runs a frozen graph on copies of its inputs, and gathers all that a caller could observe."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from fxgraft.host.frozen import Call, Frozen
+from fxgraft.inductor import eager
+from fxgraft.verify.rounding import with_other_rounding
+from fxgraft.verify.samples import copy_of, generate
+from fxgraft.verify.standins import StandIns
+
+Results = dict[str, Any]
+"""By the name that a message gives each: outputs, inputs afterwards, and gradients."""
+
+
+class Runner:
+    def __init__(self) -> None:
+        self._stand_ins = StandIns()
+
+    def outputs(self, graph: Frozen, inputs: list[Any]) -> Any:
+        with eager.borrowed_random_state(_devices(graph)), eager.after_autograd():
+            return self._function(graph, (), 0)(*map(copy_of, inputs))
+
+    def results(
+        self,
+        graph: Frozen,
+        inputs: list[Any],
+        *,
+        differentiate: bool,
+        shaken: Collection[Call] = (),
+        seed: int = 0,
+    ) -> Results:
+        """The ``shaken`` calls round otherwise than usual, in a way that ``seed`` picks."""
+        function = self._function(graph, shaken, seed)
+        calls = graph.placeholders
+        given = list(map(copy_of, inputs))
+        leaves: dict[str, Tensor] = {}
+        stage = eager.before_autograd() if differentiate else eager.after_autograd()
+        with eager.borrowed_random_state(_devices(graph)), stage:
+            for index, call in enumerate(calls):
+                if differentiate and getattr(call.value, "requires_grad", False):
+                    leaf = leaves[call.name] = given[index].requires_grad_()
+                    given[index] = leaf if call.value.is_leaf else leaf.clone()
+            outputs = pytree.tree_leaves(function(*given))
+            results = {f"output {index}": output for index, output in enumerate(outputs)}
+            results |= {
+                f"the input {call.name} afterwards": value
+                for call, value in zip(calls, given)
+                if torch.is_tensor(value)
+            }
+            results |= _gradients([*outputs, *(x for x in given if _is_computed(x))], leaves)
+        return pytree.tree_map_only(Tensor, Tensor.detach, results)
+
+    def _function(self, graph: Frozen, shaken: Collection[Call], seed: int) -> Callable[..., Any]:
+        generator = torch.Generator().manual_seed(seed)
+
+        def substitute(call: Call) -> Any:
+            function = self._stand_ins(call)
+            return with_other_rounding(call, function, generator) if call in shaken else function
+
+        return _with_own_constants(graph).thaw(substitute).forward
+
+
+def _with_own_constants(graph: Frozen) -> Frozen:
+    members = {
+        name: _with_own_constants(member) if isinstance(member, Frozen) else copy_of(member)
+        for name, member in graph.members.items()
+    }
+    return Frozen(graph.calls, members)
+
+
+def _devices(graph: Frozen) -> set[torch.device]:
+    return {call.value.device for call in graph.walk() if torch.is_tensor(call.value)}
+
+
+def _is_computed(value: Any) -> bool:
+    return torch.is_tensor(value) and value.grad_fn is not None
+
+
+def _gradients(outputs: list[Any], leaves: dict[str, Tensor]) -> Results:
+    ends, tangents = [], []
+    for index, output in enumerate(outputs):
+        if leaves and torch.is_tensor(output) and output.requires_grad:
+            numbers = generate(output.shape, output, torch.Generator().manual_seed(index), {})
+            ends.append(output)
+            tangents.append(torch.zeros_like(output) + numbers)  # of the output's own class
+    found: Any = [None] * len(leaves)
+    if ends:
+        with torch._C._DisableAutocast():
+            found = torch.autograd.grad(ends, list(leaves.values()), tangents, allow_unused=True)
+    return {
+        f"the gradient of {name}": torch.zeros_like(leaf) if gradient is None else gradient
+        for (name, leaf), gradient in zip(leaves.items(), found)
+    }

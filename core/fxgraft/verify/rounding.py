@@ -1,0 +1,82 @@
+"""Measures how much a change may move the results by rounding alone.
+
+A rewrite may round differently in the ops that it replaces, and nowhere else. So the old graph
+runs again with the last bits of just those ops' operands and results shaken. How far each result
+then moves takes in cancellation, 16-bit types and all that later ops amplify.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from fxgraft.host.frozen import Call, Frozen
+from fxgraft.verify.samples import is_plain
+from fxgraft.verify.standins import op_name
+
+# These round nothing, and a graph may rely on that, as in ``x == x.amax()``.
+_EXACT = set(
+    """abs amax amin arange argmax argmin argsort cat ceil clamp clamp_max clamp_min clone copy
+    constant_pad_nd embedding eq floor full full_like gather ge getitem gt index index_select le
+    lift_fresh_copy lt masked_fill max maximum min minimum ne neg ones ones_like relu round
+    scalar_tensor scatter select_scatter sign slice_scatter sort stack topk trunc where""".split()
+)
+_SHAKE = {
+    torch.float64: 2.0**-46,
+    torch.float32: 2.0**-18,  # 32 units in the last place: a long sum errs by more than one
+    torch.float16: 2.0**-10,
+    torch.bfloat16: 2.0**-7,
+}
+
+
+def replaced_calls(before: Frozen, after: Frozen) -> set[Call]:
+    """The calls of ``before`` that ``after`` does not make in the same way."""
+    now = {call.name: call for call in after.calls}
+    found = {c for c in before.calls if c.name not in now or not c.same_as(now[c.name])}
+    bodies = after.bodies()
+    for name, body in before.bodies().items():
+        found |= replaced_calls(body, bodies[name]) if name in bodies else set(body.walk())
+    return found
+
+
+def with_other_rounding(
+    call: Call, function: Callable[..., Any], generator: torch.Generator
+) -> Callable[..., Any]:
+    name, schema = op_name(call), getattr(call.target, "_schema", None)
+    aliases = schema is not None and any(a.alias_info for a in schema.arguments)
+    if name in _EXACT or name.endswith("_") or aliases or not _has_floats(call.value):
+        return function
+    # Another kind of call may write to its operands, so it must get the very ones.
+    shakes_operands = schema is not None and name not in ("_to_copy", "convert_element_type")
+
+    def shake(tensor: Tensor) -> Tensor:
+        if is_plain(tensor) and tensor.dtype in _SHAKE and 0 not in tensor.stride():
+            noise = torch.rand(tensor.shape, generator=generator).to(tensor.device)
+            steps = tensor.data * noise.sub_(0.5).mul_(2 * _amplitude(tensor))
+            tensor.data.add_(steps.nan_to_num_(0, 0, 0))  # an infinity stays one
+        return tensor
+
+    def shaken(*args: Any, **kwargs: Any) -> Any:
+        if shakes_operands:
+            args = pytree.tree_map_only(_has_floats, lambda t: shake(t.clone()), args)
+        result = function(*args, **kwargs)
+        given = {t.untyped_storage().data_ptr() for t in pytree.tree_leaves(args) if is_plain(t)}
+        for tensor in filter(is_plain, pytree.tree_leaves(result)):
+            if tensor.untyped_storage().data_ptr() not in given:
+                shake(tensor)
+        return result
+
+    return shaken
+
+
+def _has_floats(value: Any) -> bool:
+    return any(is_plain(t) and t.dtype in _SHAKE for t in pytree.tree_leaves(value))
+
+
+def _amplitude(tensor: Tensor) -> float:
+    is_tf32 = tensor.is_cuda and torch.backends.cuda.matmul.allow_tf32
+    return _SHAKE[torch.float16 if is_tf32 and tensor.dtype == torch.float32 else tensor.dtype]
