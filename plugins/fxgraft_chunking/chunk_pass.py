@@ -61,7 +61,7 @@ def _chunk(gm: GraphModule, seed: Node, ctx: fxgraft.Context) -> Graph:
     if len(loops) > (2 if ctx.options.chunk_bytes is None else 5):
         raise Declined(f"it takes totals over all rows, and would need {len(loops)} passes")
 
-    emitter = Emitter(plan.editor, region, size.chunk_rows)
+    emitter = Emitter(plan.editor, region, size.chunk_rows, size.chunk_bytes)
     if deferral is not None:
         strategy = "deferred scale"
         emitter.deferring(loops, deferral)

@@ -32,8 +32,9 @@ from fxgraft_chunking.schedule import Loop, body
 
 
 class Emitter:
-    def __init__(self, editor: Editor, region: Region, chunk_rows: Any) -> None:
+    def __init__(self, editor: Editor, region: Region, chunk_rows: Any, chunk_bytes: int) -> None:
         self._editor, self._region, self._chunk_rows = editor, region, chunk_rows
+        self._chunk_bytes = chunk_bytes
         self._new: dict[Node, Node] = {}
         """What replaces each member that has left a loop."""
         self._calls: list[Node] = []
@@ -106,6 +107,7 @@ class Emitter:
 
     def _run(self, code: Body) -> list[Node]:
         self._calls.append(self._editor.call(ops.loop, *self._arguments(code).values()))
+        self._calls[-1].meta["scratch_bytes"] = self._chunk_bytes  # for fxgraft explain
         return self._items(self._calls[-1])
 
     def _redo(self, code: Body, results: list[Node], zeros: list[Node]) -> list[Node]:
