@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -33,6 +34,17 @@ class Remark:
         notes += ["cached"] if self.cached else []
         suffix = f" ({', '.join(notes)})" if notes else ""
         return f"{self.plugin} {self.status}: {self.message}{suffix}"
+
+
+def replay_advice(data: Mapping[str, Any]) -> str:
+    """What to tell the user of the reproducer that a "failed" remark's data names."""
+    if "reproducer_error" in data:
+        return f"No reproducer could be saved: {data['reproducer_error']}"
+    if "replay" not in data or "reproducer" not in data:
+        return ""
+    if not os.path.exists(str(data["reproducer"])):
+        return f"Its reproducer {data['reproducer']} is gone. fxgraft explain would save it again."
+    return f"Replay it with: {data['replay']}"
 
 
 class Report:

@@ -22,7 +22,7 @@ class Audit:
         self._host, self._site, self._gm = host, site, gm
         self._freeze = Freezer()
         self._changes: list[Change] = []
-        self._before = host.verifier and host.verifier.look_at(self._freeze(gm))
+        self._before = host.verifier.look_at(self._freeze(gm)) if host.verifier else None
 
     def note(self, plugin: str, label: str, source: str) -> None:
         if self._before is not None:

@@ -5,27 +5,43 @@ from __future__ import annotations
 import traceback
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import pluggy
+from torch.fx import GraphModule
 
 from fxgraft.answers import STAGES, Answer, Pass, Refuse, Scale, Split, as_names
 from fxgraft.errors import CompileError, FxgraftError, PluginError, suggest
+from fxgraft.explain.trace import Trace
 from fxgraft.host import options as typed
 from fxgraft.host.context import Context, Site
 from fxgraft.host.discovery import Plugin, discover
 from fxgraft.host.journal import Journal
 from fxgraft.host.ordering import in_order
 from fxgraft.host.registration import hook_names, new_manager, register
+from fxgraft.host.snapshot import Snapshot
 from fxgraft.host.source import source_of
 from fxgraft.regions import contract
-from fxgraft.report import Remark, Status
+from fxgraft.report import Remark, Status, replay_advice
+from fxgraft.reproducers.save import save
 from fxgraft.verify.verifier import Mismatch, Verifier
 
 LOADING = Site("load")
 _ANSWER_TYPES: dict[str, type] = {"propagate_scale": Scale, "propagate_chunk": Split}
 # A module that calls sys.exit() must not end the user's training run.
 PLUGIN_FAULTS = (Exception, SystemExit)
+
+
+@dataclass
+class Running:
+    """The step that is under way, for a reproducer."""
+
+    step: str
+    site: Site
+    gm: GraphModule
+    before: Snapshot | None = None
+    """Set while the graph may be half edited."""
 
 
 class Host:
@@ -45,6 +61,9 @@ class Host:
         self.journal = Journal(self._observe, warned)
         self.source = source
         self.verifier = Verifier() if self.options.verify else None
+        self.running: Running | None = None
+        self.trace: Trace | None = None
+        """Set while ``fxgraft explain`` runs."""
         self.advice: list[tuple[Plugin, str]] = []
         """Under ``verify``, the answers given so far: whose each was, and to what."""
         self.hooks: dict[str, dict[str, list[pluggy.HookImpl]]] = {}
@@ -181,12 +200,14 @@ class Host:
         """Take ``plugin`` out of this compile and report why, or raise if the user asked to."""
         if isinstance(cause, (CompileError, _Raised)):
             raise cause
-        data = {"mismatch": cause.details} if isinstance(cause, Mismatch) else {}
+        data: dict[str, Any] = {"mismatch": cause.details} if isinstance(cause, Mismatch) else {}
+        if self.options.reproducers and (self.running or site == LOADING):
+            data |= save(self, plugin, message, source or self.source, cause)
         if self.options.on_error == "raise":
             where = source or self.source
             remark = Remark(plugin, "failed", message, where, False, site.stage, site.phase, data)
             self.journal.add(remark, warn=False)
-            raise _Raised(f"plugin {remark}") from cause
+            raise _Raised(f"plugin {remark}\n{replay_advice(data)}".rstrip()) from cause
         self.remark(plugin, "failed", message, site, source=source, data=data)
 
     def _observe(self, remark: Remark) -> None:

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator
 
 from fxgraft.errors import PluginWarning
-from fxgraft.report import Recorder, Remark
+from fxgraft.report import Recorder, Remark, replay_advice
 
 log = logging.getLogger("fxgraft")
 
@@ -44,7 +44,8 @@ class Journal:
             self._warned.add(remark.plugin)
             warnings.warn(
                 f"fxgraft plugin {remark}. The compile goes on without it. Set "
-                f"disable=[{remark.plugin!r}] to silence this, or on_error='raise' to debug it.",
+                f"disable=[{remark.plugin!r}] to silence this, or on_error='raise' to debug it."
+                f"\n{replay_advice(remark.data)}".rstrip(),
                 PluginWarning,
                 stacklevel=1,
             )

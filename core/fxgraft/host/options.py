@@ -10,6 +10,7 @@ import re
 import typing
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from fxgraft.errors import OptionError, PluginError, suggest
@@ -38,6 +39,12 @@ class HostOptions:
     )
     verify: bool = field(
         default=False, metadata={"help": "check each change's numbers against the graph before it"}
+    )
+    reproducers: bool = field(
+        default=True, metadata={"help": "when a plugin fails, save a file that replays it"}
+    )
+    reproducer_dir: str | Path | None = field(
+        default=None, metadata={"help": "where to save those; None means in Inductor's cache"}
     )
 
     def in_cache_key(self) -> dict[str, Any]:

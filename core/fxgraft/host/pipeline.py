@@ -12,7 +12,7 @@ from fxgraft.answers import STAGES, Pass
 from fxgraft.host.context import Context, Site
 from fxgraft.host.discovery import Plugin
 from fxgraft.host.drivers import drivers
-from fxgraft.host.host import Host
+from fxgraft.host.host import Host, Running
 from fxgraft.host.ordering import Ordered, in_order
 from fxgraft.host.transaction import attempt
 
@@ -53,8 +53,18 @@ class Pipeline:
 
     def run(self, site: Site, gm: GraphModule) -> bool:
         """Run one stage on ``gm``, and return whether it changed."""
-        changes = [step.run(self.host, site, gm) for step in self.steps[site.stage]]
-        return any(changes)
+        runs = [(step, partial(self._run, step, site, gm)) for step in self.steps[site.stage]]
+        if self.host.trace is None:
+            return any([run() for _, run in runs])  # noqa: C419  (every step must run)
+        with self.host.trace.stage(site, gm) as stage:
+            return any([stage.run(step, run) for step, run in runs])  # noqa: C419
+
+    def _run(self, step: Step, site: Site, gm: GraphModule) -> bool:
+        outer, self.host.running = self.host.running, Running(step.name, site, gm)
+        try:
+            return step.run(self.host, site, gm)
+        finally:
+            self.host.running = outer
 
 
 def _run_pass(plugin: Plugin, item: Pass, host: Host, site: Site, gm: GraphModule) -> bool:

@@ -29,6 +29,8 @@ def attempt(
     """
     before, audit = Snapshot(gm), Audit(host, site, gm)
     host.advice.clear()
+    if host.running:
+        host.running.before = before
     with host.journal.held() as remarks:
         try:
             result = edit()
@@ -44,7 +46,7 @@ def attempt(
             node = error.node if isinstance(error, BadGraph) else None
             source = (node and source_of(node)) or _source_of_edit(before)
             if isinstance(error, Mismatch):
-                source = error.change.source  # by now the graph may hold copies of every node
+                source = error.change.source
             before.restore()
             remarks[:] = [held for held in remarks if held[0].status != "applied"]
             message = f"{label} was rolled back: {describe(error)}"

@@ -13,6 +13,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._inductor import compile_fx, config
 from torch.fx import Graph, GraphModule
 
+from fxgraft.explain.trace import begin_trace
 from fxgraft.host.context import Site
 from fxgraft.host.host import Host
 from fxgraft.host.match_pattern import mark_subgraphs
@@ -36,9 +37,23 @@ def backend(
     **unused: Any,
 ) -> Callable[..., Any]:
     host = Host(options, source=first_source(gm.graph.nodes), warned=_already_warned())
+    host.trace = begin_trace(host)
     if host.verifier:
         host.verifier.capture(example_inputs)
-    return _Compile(host, gm).run(example_inputs, config_patches(mode, host.options.inductor))
+    with _noting_errors(host):
+        return _Compile(host, gm).run(example_inputs, config_patches(mode, host.options.inductor))
+
+
+@contextlib.contextmanager
+def _noting_errors(host: Host) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if host.trace:
+            # After a restart Dynamo captures the same code again, and that compile is the one.
+            host.trace.abandoned = isinstance(error, RestartAnalysis)
+            host.trace.error = f"{type(error).__name__}: {error}".partition("\n")[0]
+        raise
 
 
 def _reset() -> None:
@@ -72,12 +87,14 @@ class _Compile:
         gm = self._gm
         run_pre_grad(self._pipeline, gm)
         key = cache_key(self._host, gm)
+        trace = self._host.trace
         for stage, seam in SEAMS.items():
             # The post_grad seam is always taken: it carries the key and stores the remarks.
-            if self._pipeline.steps[stage] or stage == "post_grad":
+            is_shown = trace and not trace.use_cache and stage == "joint"
+            if self._pipeline.steps[stage] or stage == "post_grad" or is_shown:
                 patches[seam] = StagePass(
                     partial(self._run_stage, stage),
-                    key,
+                    key if trace is None or trace.use_cache else None,
                     users=patches.get(seam, getattr(config, seam)),
                     is_inference=lambda: self._phase == "inference",
                 )
@@ -102,7 +119,7 @@ class _Compile:
             self._phase = "backward"
         mark_subgraphs(gm)
         try:
-            with self._keeping_inputs(gm):
+            with _noting_errors(self._host), self._keeping_inputs(gm):
                 return compile_fx.compile_fx_inner(gm, inputs, **kwargs)
         finally:
             self._ledger.replay()

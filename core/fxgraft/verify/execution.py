@@ -25,7 +25,7 @@ class Runner:
 
     def outputs(self, graph: Frozen, inputs: list[Any]) -> Any:
         with eager.borrowed_random_state(_devices(graph)), eager.after_autograd():
-            return self._function(graph, (), 0)(*map(copy_of, inputs))
+            return self._function(graph, (), 0, {})(*map(copy_of, inputs))
 
     def results(
         self,
@@ -35,18 +35,24 @@ class Runner:
         differentiate: bool,
         shaken: Collection[Call] = (),
         seed: int = 0,
+        kept: dict[Call, Any] | None = None,
     ) -> Results:
-        """The ``shaken`` calls round otherwise than usual, in a way that ``seed`` picks."""
-        function = self._function(graph, shaken, seed)
+        """The ``shaken`` calls round otherwise than usual, in a way that ``seed`` picks.
+
+        ``kept`` gets a copy of the result of each call among its keys.
+        """
+        function = self._function(graph, shaken, seed, kept or {})
         calls = graph.placeholders
         given = list(map(copy_of, inputs))
         leaves: dict[str, Tensor] = {}
         stage = eager.before_autograd() if differentiate else eager.after_autograd()
         with eager.borrowed_random_state(_devices(graph)), stage:
             for index, call in enumerate(calls):
-                if differentiate and getattr(call.value, "requires_grad", False):
-                    leaf = leaves[call.name] = given[index].requires_grad_()
-                    given[index] = leaf if call.value.is_leaf else leaf.clone()
+                if differentiate and getattr(inputs[index], "requires_grad", False):
+                    leaves[call.name] = given[index].requires_grad_()
+                    with torch.enable_grad():
+                        given[index] = given[index].clone()  # a leaf cannot be written to
+            history = [getattr(value, "grad_fn", None) for value in given]
             outputs = pytree.tree_leaves(function(*given))
             results = {f"output {index}": output for index, output in enumerate(outputs)}
             results |= {
@@ -54,15 +60,25 @@ class Runner:
                 for call, value in zip(calls, given)
                 if torch.is_tensor(value)
             }
-            results |= _gradients([*outputs, *(x for x in given if _is_computed(x))], leaves)
+            written = [x for x, old in zip(given, history) if old and x.grad_fn is not old]
+            results |= _gradients([*outputs, *written], leaves)
         return pytree.tree_map_only(Tensor, Tensor.detach, results)
 
-    def _function(self, graph: Frozen, shaken: Collection[Call], seed: int) -> Callable[..., Any]:
+    def _function(
+        self, graph: Frozen, shaken: Collection[Call], seed: int, kept: dict[Call, Any]
+    ) -> Callable[..., Any]:
         generator = torch.Generator().manual_seed(seed)
 
         def substitute(call: Call) -> Any:
             function = self._stand_ins(call)
-            return with_other_rounding(call, function, generator) if call in shaken else function
+            if call in shaken:
+                return with_other_rounding(call, function, generator)
+
+            def keeping(*args: Any, **kwargs: Any) -> Any:
+                kept[call] = copy_of(result := function(*args, **kwargs))
+                return result
+
+            return keeping if call in kept else function
 
         return _with_own_constants(graph).thaw(substitute).forward
 
@@ -77,10 +93,6 @@ def _with_own_constants(graph: Frozen) -> Frozen:
 
 def _devices(graph: Frozen) -> set[torch.device]:
     return {call.value.device for call in graph.walk() if torch.is_tensor(call.value)}
-
-
-def _is_computed(value: Any) -> bool:
-    return torch.is_tensor(value) and value.grad_fn is not None
 
 
 def _gradients(outputs: list[Any], leaves: dict[str, Tensor]) -> Results:

@@ -20,7 +20,7 @@ TRIALS = (0, 1)
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _UPSTREAM = (-2.5, 0.25)  # many a wrong backward is right at 1
-_GENERATED = ({}, {"mean": 1.0, "std": 0.25, "min": 0.5, "max": 1.5})  # some ops need positives
+_POSITIVE = {"mean": 1.0, "std": 0.25, "min": 0.5, "max": 1.5}  # for a root or a logarithm
 _UNKNOWN_SIZE = 4
 
 
@@ -67,6 +67,8 @@ class Inputs:
                 value = samples.varied(value, generator) if samples.is_uniform(value) else value
             if samples.is_plain(value):
                 value = samples.laid_out(value, sizes.of(like.stride()))
+            if site.stage == "pre_grad" and value is not (given := found.get(call.name, like)):
+                value = value.detach().requires_grad_(given.requires_grad)
             values.append(value)
         return values
 
@@ -97,7 +99,7 @@ class Inputs:
         if call.name in self.profiles:
             return self.profiles[call.name]
         if call.value.is_floating_point() or call.value.is_complex():
-            return _GENERATED[trial]
+            return _POSITIVE if trial else {}
         if limits:
             return {"min": 0, "max": max(0, min(limits) - 1)}
         # It may yet be an index. One that is out of range would end a GPU's context.

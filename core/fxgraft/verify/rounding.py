@@ -19,12 +19,13 @@ from fxgraft.verify.samples import is_plain
 from fxgraft.verify.standins import op_name
 
 # These round nothing, and a graph may rely on that, as in ``x == x.amax()``.
-_EXACT = set(
-    """abs amax amin arange argmax argmin argsort cat ceil clamp clamp_max clamp_min clone copy
+_EXACT_OPS = """
+    abs amax amin arange argmax argmin argsort cat ceil clamp clamp_max clamp_min clone copy
     constant_pad_nd embedding eq floor full full_like gather ge getitem gt index index_select le
     lift_fresh_copy lt masked_fill max maximum min minimum ne neg ones ones_like relu round
-    scalar_tensor scatter select_scatter sign slice_scatter sort stack topk trunc where""".split()
-)
+    scalar_tensor scatter select_scatter sign slice_scatter sort stack topk trunc where
+"""
+_EXACT = set(_EXACT_OPS.split())
 _SHAKE = {
     torch.float64: 2.0**-46,
     torch.float32: 2.0**-18,  # 32 units in the last place: a long sum errs by more than one

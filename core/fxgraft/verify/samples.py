@@ -112,7 +112,7 @@ def index_limits(graph: Frozen) -> dict[str, Any]:
                 limits.setdefault(name, []).extend(limits[call.name])
         for index, dim in _indices(call):
             table = calls[call.args[0].name].value
-            if isinstance(index, Ref) and getattr(table, "ndim", 0):
+            if isinstance(index, Ref) and torch.is_tensor(table) and table.dim():
                 limits.setdefault(index.name, []).append(table.shape[dim])
     return limits
 

@@ -122,7 +122,7 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
 
 
 def _zeroed(tensor: Tensor) -> Tensor:
-    tensor.untyped_storage().fill_(0)
+    tensor.untyped_storage().fill_(0)  # type: ignore[attr-defined]
     return tensor
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import bisect
+import operator
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -13,9 +14,10 @@ from torch.fx import GraphModule
 
 from fxgraft.errors import FxgraftError
 from fxgraft.host.context import Site
-from fxgraft.host.frozen import Freezer, Frozen
+from fxgraft.host.frozen import Call, Freezer, Frozen
 from fxgraft.inductor.eager import real_tensors
 from fxgraft.verify.distance import Distance, distance, floor, has_numbers
+from fxgraft.verify.divergence import first_divergence
 from fxgraft.verify.execution import Results, Runner
 from fxgraft.verify.inputs import TRIALS, Inputs
 from fxgraft.verify.rounding import replaced_calls
@@ -94,16 +96,21 @@ class Verifier:
         after = changes[-1].graph
         # Ranks hold different numbers, yet must agree on whether the collectives change.
         real = collectives(before) == collectives(after)
-        obstacles = []
+        obstacles: list[Uncheckable] = []
+        previous, passed = None, False
         for number in TRIALS:
             inputs = self.inputs.sample(before, site, number, real=real)
+            if previous is not None and all(map(operator.is_, inputs, previous)):
+                break  # there was nothing to vary
+            previous = inputs
             try:
                 trial = _Trial(self._runner, site, before, inputs)
                 if mismatch := trial.compare(after):
                     raise trial.blame(changes, mismatch)
+                passed = True
             except Uncheckable as obstacle:
                 obstacles.append(obstacle)
-        if len(obstacles) == len(TRIALS):
+        if not passed:
             raise obstacles[0]
 
 
@@ -114,9 +121,9 @@ class _Trial:
         self._runner, self._site, self._before, self._inputs = runner, site, before, inputs
         self._expected = self._run_old()
 
-    def _run(self, graph: Frozen, **shaking: Any) -> Results:
+    def _run(self, graph: Frozen, **how: Any) -> Results:
         differentiate = self._site.stage == "pre_grad"
-        return self._runner.results(graph, self._inputs, differentiate=differentiate, **shaking)
+        return self._runner.results(graph, self._inputs, differentiate=differentiate, **how)
 
     def _run_old(self, **shaking: Any) -> Results:
         try:
@@ -125,6 +132,11 @@ class _Trial:
             raise
         except Exception as error:
             raise Uncheckable(f"the graph before it raised {_brief(error)}") from error
+
+    def _values(self, graph: Frozen, calls: Collection[Call]) -> dict[Call, Any]:
+        kept = dict.fromkeys(calls)
+        self._run(graph, kept=kept)
+        return {call: value for call, value in kept.items() if value is not None}
 
     def _distances(self, results: Results, names: Any) -> dict[str, Distance]:
         return {name: distance(self._expected[name], results.get(name)) for name in names}
@@ -137,9 +149,9 @@ class _Trial:
         except Exception as error:
             if isinstance(error, (NotImplementedError, MemoryError)) or _is_out_of_memory(error):
                 raise Uncheckable(f"the new graph cannot run here: {_brief(error)}") from error
-            mismatch = Mismatch(f"verify found that the new graph raises {_brief(error)}")
-            mismatch.__cause__ = error
-            return mismatch
+            raised = Mismatch(f"verify found that the new graph raises {_brief(error)}")
+            raised.__cause__ = error
+            return raised
         errors = {n: e for n, e in errors.items() if e.worst > floor(self._expected[n])}
         if errors and (mismatch := self._beyond_rounding(after, errors)):
             return mismatch
@@ -167,8 +179,9 @@ class _Trial:
             if not wrong:
                 break
         swamped = [name for name in errors if _MARGIN * mean[name] >= 1]
-        if wrong or swamped:
-            again = self._distances(self._run_old(), [*wrong, *swamped])
+        noisy = [name for name in errors if mean[name] > floor(self._expected[name])]
+        if wrong or noisy:
+            again = self._distances(self._run_old(), dict.fromkeys([*wrong, *noisy]))
             unsteady = [n for n, error in again.items() if error.worst > floor(self._expected[n])]
             if steady := [name for name in wrong if name not in unsteady]:
                 return self._mismatch(steady, errors, limits)
@@ -207,6 +220,9 @@ class _Trial:
         first = bisect.bisect_left(range(len(changes) - 1), True, key=is_wrong)
         mismatch = found[first]
         mismatch.change = changes[first]
+        if len(changes) == 1 and mismatch.details:
+            source = first_divergence(self._before, changes[0].graph, self._values)
+            mismatch.change = changes[0]._replace(source=source or changes[0].source)
         pairs = zip(self._before.placeholders, map(profile_of, self._inputs))
         mismatch.profiles = {call.name: profile for call, profile in pairs if profile}
         return mismatch

@@ -1,0 +1,60 @@
+"""``fxgraft replay``: run the failure that a reproducer holds again, with no model and no data."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import traceback
+
+import torch
+
+from fxgraft.errors import PluginError
+from fxgraft.explain.terminal import printable
+from fxgraft.reproducers.replay import replay
+from fxgraft.reproducers.save import REPRODUCER
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="the reproducer that a failure named")
+    parser.add_argument(
+        "--plugin",
+        action="append",
+        default=[],
+        metavar="MODULE:NAME",
+        help="where to import the plugin that failed from, if not from where it was",
+    )
+    parser.epilog = (
+        "Exits with 1 if the failure recurs and with 0 if it does not. It imports the modules "
+        "that the file names, so replay only files that you trust."
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    saved = REPRODUCER.load(args.file)
+    failure, step = saved["failure"], saved.get("step")
+    what = "the loading of the plugins"
+    if step is not None:
+        what = f"{step['name']!r} on a {step['stage']} graph of {len(step['graph']['nodes'])} nodes"
+    _say(f"Replaying {what}. Plugin {failure['plugin']!r} had failed: {failure['message']}")
+    if (version := saved["versions"].get("torch")) != torch.__version__:
+        _say(f"It was saved under torch {version}, and this is {torch.__version__}.")
+    if "" not in sys.path:
+        sys.path.append("")  # for --plugin
+    try:
+        remarks = replay(saved, args.plugin, _say)
+    except PluginError as error:
+        if error.__cause__ is not None:
+            traceback.print_exception(error.__cause__)
+        _say(f"The failure recurs: {error}")
+        return 1
+    for remark in remarks:
+        _say(str(remark))
+    if any("unchecked" in remark.data for remark in remarks):
+        _say("No failure this time, but the numbers could not be checked.")
+    else:
+        _say("No failure this time.")
+    return 0
+
+
+def _say(text: str) -> None:
+    print(printable(text), flush=True)

@@ -1,0 +1,74 @@
+"""A graph as lines of text, and the difference between two such listings."""
+
+from __future__ import annotations
+
+import difflib
+from typing import Any, NamedTuple
+
+import torch
+
+from fxgraft.host.frozen import Call, Frozen, Ref
+from fxgraft.host.source import source_of
+from fxgraft.inductor.fakes import summary
+
+_CONTEXT = 2
+_LONGEST_TEXT = 100
+
+
+class Line(NamedTuple):
+    text: str
+    source: str
+
+
+def lines(graph: Frozen, prefix: str = "") -> list[Line]:
+    found = [line for name, b in graph.bodies().items() for line in lines(b, f"{prefix}{name}: ")]
+    for call in graph.calls:
+        source = source_of(call)  # type: ignore[arg-type]
+        found += [Line(prefix + text, source) for text in _texts(call)]
+    return found
+
+
+def _texts(call: Call) -> list[str]:
+    if call.op == "output":
+        outputs = call.args[0] if isinstance(call.args[0], (list, tuple)) else call.args
+        return [f"output {i} = {_show(x)}" for i, x in enumerate(outputs) if x is not None]
+    kind = "" if call.value is None else f": {_show(call.value)}"
+    if call.op == "placeholder":
+        return [f"{call.name}{kind} = input"]
+    if call.op == "get_attr":
+        return [f"{call.name}{kind} = self.{call.target}"]
+    arguments = [*map(_show, call.args), *(f"{k}={_show(v)}" for k, v in call.kwargs.items())]
+    target = f".{call.target}" if isinstance(call.target, str) else _show(call.target)
+    return [f"{call.name}{kind} = {target}({', '.join(arguments)})"]
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, Ref):
+        return value.name
+    if isinstance(value, (list, tuple)):
+        return f"[{', '.join(map(_show, value))}]"
+    if isinstance(value, str) and len(value) > _LONGEST_TEXT:
+        return f"{value[:_LONGEST_TEXT]!r}... ({len(value)} characters)"
+    if isinstance(value, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
+        return str(value)
+    if callable(value):
+        return str(getattr(value, "__name__", type(value).__name__))
+    return summary(value)
+
+
+def diff(before: list[Line], after: list[Line]) -> list[list[str]]:
+    """Rows of a mark ("-", "+", " ", or "@" for a gap), a line and its source."""
+    old, new = ([line.text for line in listing] for listing in (before, after))
+    matcher = difflib.SequenceMatcher(None, old, new)
+    rows, shown = [], 0
+    for group in matcher.get_grouped_opcodes(_CONTEXT):
+        if skipped := group[0][1] - shown:
+            rows.append(["@", f"{skipped} unchanged", ""])
+        for kind, start, end, new_start, new_end in group:
+            rows += [[" " if kind == "equal" else "-", *line] for line in before[start:end]]
+            if kind != "equal":
+                rows += [["+", *line] for line in after[new_start:new_end]]
+        shown = group[-1][2]
+    if rows and shown < len(before):
+        rows.append(["@", f"{len(before) - shown} unchanged", ""])
+    return rows

@@ -1,0 +1,55 @@
+"""What saving a graph and making it again need of torch's insides."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+
+def cache_folder() -> Path:
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    return Path(cache_dir())
+
+
+def defining_module(op: Any) -> str | None:
+    """The module that made this op with ``torch.library.custom_op``."""
+    definition = torch._library.custom_ops.OPDEFS.get(op._schema.name)
+    return getattr(getattr(definition, "_init_fn", None), "__module__", None)
+
+
+def higher_order_op(name: str) -> Any:
+    import torch._inductor.fx_passes.control_dependencies
+
+    return torch._ops._higher_order_ops[name]
+
+
+def symbol_hints(value: Any) -> dict[str, Any]:
+    """The example's value for each symbol in a symbolic number; None where data decides it."""
+    shapes = value.node.shape_env
+    hints = getattr(shapes, "backed_var_to_val", None) or getattr(shapes, "var_to_val", {})
+    symbols = [symbol for symbol in value.node.expr.free_symbols if symbol.is_integer]
+    return {str(symbol): int(hints[symbol]) if symbol in hints else None for symbol in symbols}
+
+
+def new_fake_mode() -> FakeTensorMode:
+    return FakeTensorMode(shape_env=ShapeEnv(duck_shape=False), allow_non_fake_inputs=True)
+
+
+def new_symbol(mode: Any, name: str, hint: int | None) -> Any:
+    from torch._dynamo.source import LocalSource
+
+    shapes, source = mode.shape_env, LocalSource(name)
+    if hint is None:
+        with shapes.ignore_fresh_unbacked_symbols():
+            size = shapes.create_unbacked_symint()
+        torch._check(size >= 0)
+        return size
+    create = shapes.create_symbol if hint > 1 else shapes.create_unspecified_symbol
+    return shapes.create_symintnode(
+        create(hint, source, DimDynamic.DYNAMIC), hint=hint, source=source
+    )

@@ -1,0 +1,1 @@
+"""Saves what a plugin failed on, as JSON, and replays it."""

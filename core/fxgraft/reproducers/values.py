@@ -1,0 +1,203 @@
+"""The JSON form of arguments, metadata and options: plain JSON, or ``{tag: content}``."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import enum
+import functools
+import math
+import operator
+import types
+from collections.abc import Callable, Mapping
+from pathlib import PurePath
+from typing import Any
+
+import torch
+
+from fxgraft.host.frozen import Ref
+from fxgraft.inductor import saving
+from fxgraft.inductor.sizes import size_hint
+from fxgraft.reproducers.imports import Importer, Namer, Unsavable
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_CONTAINERS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+
+
+class Encoder:
+    def __init__(self) -> None:
+        self.names = Namer()
+        self.symbols: dict[str, int | None] = {}
+
+    def __call__(self, value: Any) -> Any:
+        if isinstance(value, enum.Enum):
+            return {"enum": [self.names.name(type(value)), value.name]}
+        if value is None or isinstance(value, (bool, int, str)):
+            return value
+        if isinstance(value, float):
+            return value if math.isfinite(value) else {"float": str(value)}
+        if isinstance(value, list):
+            return [self(item) for item in value]
+        if isinstance(value, Ref):
+            return {"node": value.name}
+        if isinstance(value, PurePath):
+            return str(value)
+        return self._of_torch(value) or self._of_python(value)
+
+    def _of_torch(self, value: Any) -> dict[str, Any] | None:
+        if isinstance(value, torch.Tensor):
+            return {"tensor": self._tensor(value)}
+        if isinstance(value, _SYMBOLIC):
+            self.symbols |= saving.symbol_hints(value)
+            hint = size_hint(value) if isinstance(value, torch.SymInt) else value.node.hint
+            return {"symbolic": [str(value.node.expr), self(hint)]}
+        if isinstance(value, (torch.dtype, torch.layout, torch.memory_format)):
+            return {"torch": str(value).removeprefix("torch.")}
+        if isinstance(value, torch.device):
+            return {"device": str(value)}
+        if isinstance(value, torch._ops.HigherOrderOperator):
+            return {"higher_order_op": value.name()}
+        if isinstance(value, torch._ops.OpOverload):
+            module = saving.defining_module(value)
+            try:
+                return {"op": [str(value), module and self.names.module(module)]}
+            except Unsavable:
+                return {"op": [str(value), None]}
+        if isinstance(value, torch._ops.OpOverloadPacket):
+            return {"op": [str(value), None]}
+        return None
+
+    def _tensor(self, value: torch.Tensor) -> dict[str, Any]:
+        """What a tensor is like, and none of its numbers."""
+        if value.layout != torch.strided:
+            raise Unsavable(f"a tensor has the layout {value.layout}")
+        return {
+            "dtype": str(value.dtype).removeprefix("torch."),
+            "device": str(value.device),
+            "shape": self(list(value.shape)),
+            "strides": self(list(value.stride())),
+            "grad": ("leaf" if value.is_leaf else "computed") if value.requires_grad else None,
+        }
+
+    def _of_python(self, value: Any) -> dict[str, Any]:
+        if isinstance(value, complex):
+            return {"complex": self([value.real, value.imag])}
+        if isinstance(value, slice):
+            return {"slice": self([value.start, value.stop, value.step])}
+        if value is ...:
+            return {"import": "builtins:Ellipsis"}
+        if isinstance(value, Mapping):
+            return {"dict": [self([key, item]) for key, item in value.items()]}
+        if isinstance(value, tuple) and hasattr(value, "_fields"):
+            return self._record(value, list(value._fields))
+        for tag, kind in _CONTAINERS.items():
+            if isinstance(value, kind):
+                return {tag: self(list(value))}
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            return self._record(value, [f.name for f in dataclasses.fields(value) if f.init])
+        if isinstance(value, types.SimpleNamespace):
+            return self._record(value, list(vars(value)))
+        return {"import": self.names.name(value)}
+
+    def _record(self, value: Any, fields: list[str]) -> dict[str, Any]:
+        content = {name: self(getattr(value, name)) for name in fields}
+        return {"record": [self.names.name(type(value)), content]}
+
+    def plugin(self, namespace: Any) -> Any:
+        """An object is made again from its class and state, or else found under its name."""
+        try:
+            if isinstance(namespace, (types.ModuleType, type, types.SimpleNamespace)):
+                return self(namespace)
+            state = {name: self(value) for name, value in vars(namespace).items()}
+            return {"object": [self.names.name(type(namespace)), state]}
+        except (Unsavable, TypeError, RecursionError):
+            return {"import": self.names.global_name(namespace)}
+
+
+class Decoder:
+    """Tensors come back as fake ones."""
+
+    def __init__(self, importer: Importer, symbols: Mapping[str, int | None]) -> None:
+        self.importer, self.mode = importer, saving.new_fake_mode()
+        self._symbols = {n: saving.new_symbol(self.mode, n, hint) for n, hint in symbols.items()}
+
+    def __call__(self, saved: Any) -> Any:
+        if isinstance(saved, list):
+            return [self(item) for item in saved]
+        if not isinstance(saved, dict):
+            return saved
+        [(tag, content)] = saved.items()
+        if tag in _CONTAINERS:
+            return _CONTAINERS[tag](self(content))
+        readers: dict[str, Callable[[Any], Any]] = {
+            "node": Ref,
+            "float": float,
+            "device": torch.device,
+            "import": self.importer,
+            "higher_order_op": saving.higher_order_op,
+            "op": self._op,
+            "tensor": self._tensor,
+            "symbolic": self._symbolic,
+            "object": self._object,
+            "torch": lambda name: getattr(torch, name),
+            "complex": lambda parts: complex(*self(parts)),
+            "slice": lambda parts: slice(*self(parts)),
+            "dict": lambda pairs: dict(self(pairs)),
+            "enum": lambda parts: self.importer(parts[0])[parts[1]],
+            "record": lambda parts: self.importer(parts[0])(**self._fields(parts[1])),
+        }
+        return readers[tag](content)
+
+    def _fields(self, saved: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: self(value) for name, value in saved.items()}
+
+    def _object(self, parts: list[Any]) -> Any:
+        instance = object.__new__(self.importer(parts[0]))
+        vars(instance).update(self._fields(parts[1]))
+        return instance
+
+    def _op(self, parts: list[Any]) -> Any:
+        find = operator.attrgetter(parts[0])
+        try:
+            return find(torch.ops)
+        except AttributeError:
+            self.importer(parts[1] or "torch._inductor.inductor_prims")
+            return find(torch.ops)
+
+    def _tensor(self, saved: Mapping[str, Any]) -> torch.Tensor:
+        sizes = self([saved["shape"], saved["strides"]])
+        like = {"dtype": getattr(torch, saved["dtype"]), "device": saved["device"]}
+        with self.mode, torch.enable_grad():
+            tensor = torch.empty_strided(*sizes, **like).requires_grad_(bool(saved["grad"]))
+            return tensor.clone() if saved["grad"] == "computed" else tensor
+
+    def _symbolic(self, parts: list[Any]) -> Any:
+        try:
+            return self._evaluate(ast.parse(parts[0], mode="eval").body)
+        except (KeyError, SyntaxError, AttributeError):
+            return self(parts[1])  # beyond arithmetic on sizes, the example's value must do
+
+    def _evaluate(self, tree: Any) -> Any:
+        if isinstance(tree, ast.Constant):
+            return tree.value
+        if isinstance(tree, ast.Name):
+            return self._symbols[tree.id]
+        if isinstance(tree, ast.UnaryOp):
+            return _ARITHMETIC[type(tree.op)](self._evaluate(tree.operand))
+        if isinstance(tree, ast.BinOp):
+            return _ARITHMETIC[type(tree.op)](*map(self._evaluate, (tree.left, tree.right)))
+        return functools.reduce(_ARITHMETIC[tree.func.id], map(self._evaluate, tree.args))
+
+
+_ARITHMETIC: dict[Any, Any] = {
+    ast.USub: operator.neg,
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: operator.floordiv,
+    ast.Pow: lambda base, power: math.prod([base] * power),
+    "Mod": operator.mod,
+    "PythonMod": operator.mod,
+    "Max": torch.sym_max,
+    "Min": torch.sym_min,
+}
