@@ -1,0 +1,206 @@
+import json
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fxgraft
+from fxgraft import Pass
+from fxgraft.cli.main import main
+from fxgraft.explain.listing import lines
+from fxgraft.host.frozen import Freezer
+from support.boxed import no_codegen, step  # noqa: F401
+from support.graphs import plugin, run_stage, trace
+
+SAMPLE = Path(__file__).parents[1] / "cases" / "formats" / "reproducer-1.json"
+X = torch.ones(4)
+PLUGIN = """
+    import dataclasses, torch, fxgraft
+    from fxgraft.explain.listing import lines
+    from fxgraft.host.frozen import Freezer
+
+    SEEN = []
+    MENDED = False
+
+    @dataclasses.dataclass(frozen=True)
+    class Options:
+        stage: str = "post_grad"
+        silent: bool = False
+
+    @fxgraft.hookimpl
+    def plugin_options():
+        return Options
+
+    def run(gm, ctx):
+        sines = gm.graph.find_nodes(op="call_function", target=torch.ops.aten.sin.default)
+        if MENDED or not sines:
+            return False
+        SEEN.append(lines(Freezer()(gm)))
+        sines[0].target = torch.ops.aten.cos.default
+        if not ctx.options.silent:
+            raise KeyError("halfway")
+
+    @fxgraft.hookimpl
+    def graph_passes(options):
+        return [fxgraft.Pass("swap", run, options.stage)]
+"""
+
+
+@pytest.fixture
+def faulty(site):
+    site.install("faulty", PLUGIN)
+    return __import__("plugin_faulty")
+
+
+def model(x, table, ids):
+    rows = F.embedding(ids, table)[:, 1:] * torch.tensor([1.0, float("inf"), 3.0]).clamp(max=2)
+    rows = torch.cond(x.sum() > 0, lambda r: r + 1, lambda r: r * 2, (rows,))
+    return (rows.to(torch.float64) * x[..., None]).sin()
+
+
+def fail(tmp_path, dynamic=False, **options):
+    given = torch.rand(5) + 123.456, torch.randn(7, 4, requires_grad=True), torch.arange(5)
+    with pytest.warns(fxgraft.PluginWarning) as warned:
+        _, remarks = step(model, *given, dynamic=dynamic, reproducer_dir=tmp_path, **options)
+    [remark] = [remark for remark in remarks if remark.status == "failed"]
+    [warning] = [w for w in warned if w.category is fxgraft.PluginWarning]
+    assert str(warning.message).endswith(remark.data["replay"])
+    return remark.data["reproducer"]
+
+
+@pytest.mark.usefixtures("no_codegen")
+@pytest.mark.parametrize(
+    ("stage", "dynamic"), [("pre_grad", False), ("joint", True), ("post_grad", False)]
+)
+def test_the_replayed_pass_sees_the_same_graph(faulty, tmp_path, capsys, stage, dynamic):
+    file = fail(tmp_path, dynamic, only=["faulty"], **{"faulty.stage": stage})
+    assert main(["replay", file]) == 1
+    printed = capsys.readouterr()
+    assert "recurs" in printed.out and 'raise KeyError("halfway")' in printed.err
+    first, second = faulty.SEEN
+    if dynamic:  # the symbols are numbered anew
+        first, second = ([(text.split(" = ")[1], at) for text, at in g] for g in faulty.SEEN)
+    assert first == second
+    faulty.MENDED = True
+    assert main(["replay", file]) == 0
+
+
+@pytest.mark.usefixtures("no_codegen")
+def test_a_mismatch_replays_from_a_file_that_holds_none_of_the_data(faulty, tmp_path, capsys):
+    file = fail(tmp_path, only=["faulty"], verify=True, **{"faulty.silent": True})
+    assert main(["replay", file]) == 1
+    assert (
+        "recurs: plugin faulty failed: pass 'swap' was rolled back: verify"
+        in capsys.readouterr().out
+    )
+    profiles = json.loads(Path(file).read_text())["inputs"].values()
+    assert all(set(profile) == {"min", "max", "mean", "std"} for profile in profiles) and profiles
+
+
+def test_the_printed_command_replays_a_scripts_own_plugin_and_not_the_script(site, tmp_path):
+    script = f"""
+        from __future__ import annotations
+        import torch, fxgraft
+
+        class Mine:
+            def __init__(self, reason):
+                self.reason = reason
+
+            @fxgraft.hookimpl
+            def graph_passes(self):
+                return [fxgraft.Pass("a", self.run, "pre_grad")]
+
+            def run(self, gm, ctx):
+                raise RuntimeError(self.reason + SUFFIX)
+
+        SUFFIX = " at all"
+        print("training")
+        options = {{"plugins": [Mine("no luck")], "on_error": "raise"}}
+        options["reproducer_dir"] = {str(tmp_path / "a b")!r}
+        try:
+            torch.compile(lambda x: x.sin(), backend="fxgraft", options=options)(torch.ones(2))
+        except Exception as error:
+            print(error)
+    """
+    command = site.run(script).partition("Replay it with: ")[2].splitlines()[0]
+    done = subprocess.run(shlex.split(command), capture_output=True, text=True, cwd="/")
+    assert done.returncode == 1, done.stderr
+    assert "recurs" in done.stdout and done.stdout.count("no luck at all") == 2
+    assert "training" not in done.stdout
+
+
+def raises(gm, ctx):
+    raise KeyError("always")
+
+
+NAMED = plugin("local", Pass("a", raises))
+
+
+def test_a_plugin_with_no_name_to_import_is_supplied_by_hand(tmp_path, capsys):
+    with pytest.warns(fxgraft.PluginWarning, match="--plugin MODULE:NAME"):
+        unnamed = plugin("local", Pass("a", raises))
+        [remark] = run_stage(trace(torch.sin, X), unnamed, reproducer_dir=tmp_path)
+    assert main(["replay", remark.data["reproducer"]]) == 2
+    assert "cannot be imported by name" in capsys.readouterr().err
+    assert main(["replay", remark.data["reproducer"], "--plugin", f"{__name__}:NAMED"]) == 1
+
+
+def test_a_hook_that_fails_inside_a_pass_saves_the_graph_from_before_the_pass(tmp_path):
+    def edit_then_ask(gm, ctx):
+        [node] = gm.graph.find_nodes(op="call_function", target=torch.ops.aten.sin.default)
+        node.target = torch.ops.aten.cos.default
+        ctx.ask("propagate_scale", node=node, scales={})
+
+    gm = trace(lambda x: x.sin(), X)
+    plugins = plugin("asks", Pass("a", edit_then_ask)), plugin("b", propagate_scale=lambda: 1 / 0)
+    with pytest.warns(fxgraft.PluginWarning):
+        remarks = run_stage(gm, *plugins, reproducer_dir=tmp_path)
+    text = Path(remarks[0].data["reproducer"]).read_text()
+    assert "aten.sin.default" in text and "aten.cos" not in text
+    assert "aten.cos" in lines(Freezer()(gm))[1].text
+
+
+def test_a_failure_to_import_replays(site, tmp_path, capsys):
+    site.install("broken", "import no_such_module")
+    with pytest.warns(fxgraft.PluginWarning):
+        [remark] = run_stage(trace(torch.sin, X), only=["broken"], reproducer_dir=tmp_path)
+    assert main(["replay", remark.data["reproducer"]]) == 1
+    assert "no_such_module" in capsys.readouterr().err
+
+
+def test_a_folder_that_cannot_be_written_costs_only_the_reproducer(tmp_path):
+    (tmp_path / "file").touch()  # permissions would not stop root
+    gm = trace(lambda x: x.sin(), X)
+    with pytest.warns(fxgraft.PluginWarning, match="No reproducer could be saved") as warned:
+        [remark] = run_stage(gm, NAMED, reproducer_dir=tmp_path / "file" / "below")
+    assert len(warned) == 1 and remark.status == "failed"
+    torch.testing.assert_close(gm(X), X.sin())
+
+
+@pytest.mark.filterwarnings("ignore::fxgraft.PluginWarning")
+@pytest.mark.parametrize(("wanted", "files"), [(True, 1), (False, 0)])
+def test_a_repeated_failure_is_one_file_or_none(tmp_path, wanted, files):
+    for _ in range(2):
+        run_stage(trace(torch.sin, X), NAMED, reproducer_dir=tmp_path, reproducers=wanted)
+    assert len(list(tmp_path.iterdir())) == files
+
+
+def test_the_sample_of_version_1_replays(faulty, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    assert main(["replay", str(SAMPLE)]) == 1
+    assert (
+        "recurs: plugin faulty failed: pass 'swap' was rolled back: verify"
+        in capsys.readouterr().out
+    )
+
+
+def test_a_graph_that_makes_no_sense_is_called_corrupt(faulty, tmp_path, capsys):
+    saved = json.loads(SAMPLE.read_text())
+    del saved["step"]["graph"]["nodes"][:4]
+    (tmp_path / "bad.json").write_text(json.dumps(saved))
+    assert main(["replay", str(tmp_path / "bad.json")]) == 2
+    assert "corrupt" in capsys.readouterr().err
