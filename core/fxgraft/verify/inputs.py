@@ -50,7 +50,7 @@ class Inputs:
         found = self._found(calls, site, trial) if real else {}
         sizes = _Sizes()
         found = {c.name: found[c.name] for c in calls if sizes.fit(c.value, found.get(c.name))}
-        limits = samples.index_limits(graph)
+        limits, scalars = samples.index_limits(graph), samples.known_scalars(graph)
         has_loss = any(_is_tangent(call) and call.value.dim() == 0 for call in calls)
         values = []
         for call in calls:
@@ -58,6 +58,9 @@ class Inputs:
             if not torch.is_tensor(like):
                 values.append(sizes.of(like) if value is None else value)
                 continue
+            if value is None and call.name in scalars:
+                number = scalars[call.name]
+                value = torch.full(like.shape, number, dtype=like.dtype, device=like.device)
             if value is None:
                 if not samples.is_plain(like) or like.is_meta:
                     raise Uncheckable(f"no numbers can be generated for the input {call.name}")

@@ -102,6 +102,16 @@ def generate(
     return values.to(like.device, like.dtype)
 
 
+def known_scalars(graph: Frozen) -> dict[str, Any]:
+    """Dynamo passes a Python number as a tensor, and a pass may rely on a guard on its value."""
+    reads = (call for call in graph.calls if op_name(call) in ("item", "_local_scalar_dense"))
+    found = {
+        call.inputs()[0]: call.value.node.hint if hasattr(call.value, "node") else call.value
+        for call in reads
+    }
+    return {name: number for name, number in found.items() if number is not None}
+
+
 def index_limits(graph: Frozen) -> dict[str, Any]:
     """For each value that is used as an index, the sizes of the dimensions that it indexes."""
     calls = {call.name: call for call in graph.calls}
