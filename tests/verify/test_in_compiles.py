@@ -1,11 +1,14 @@
 import copy
 import gc
 import inspect
+import uuid
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.testing._internal.two_tensor import TwoTensor
 
 import fxgraft
 from cases.loss_heads import HEADS, TRAPS
@@ -96,6 +99,14 @@ class TestWithoutCodegen:
         with pytest.warns(fxgraft.PluginWarning):
             _, [remark] = step(several, torch.randn(4), only=[], plugins=[bad], verify=True)
         assert remark.source == f"{__file__}:{inspect.getsourcelines(several)[1] + 2}"
+
+    def test_a_subclass_is_checked_by_its_parts_and_its_wrapper_is_said_not_to_be(self):
+        stages = ("pre_grad", "joint", "post_grad")
+        good = plugin("good", *(Pass(stage, sin_by_cos, stage) for stage in stages))
+        x = TwoTensor(torch.randn(4), torch.randn(4)).requires_grad_()
+        _, remarks = step(lambda x: x.sin(), x, only=["subclass"], plugins=[good], verify=True)
+        assert sum(r.plugin == "good" and r.status == "applied" for r in remarks) >= 3
+        assert {r.data["unchecked"] for r in remarks if r.plugin == "fxgraft"} == {"subclass"}
 
     def test_a_bias_of_zeros_hides_nothing(self):
         bad = plugin("bad", Pass("a", retarget(aten.add.Tensor, aten.sub.Tensor)))
@@ -192,3 +203,18 @@ def test_a_verified_chunked_step_gives_eagers_numbers():
     assert not any("unchecked" in remark.data for remark in remarks)
     (expected := eager(*given)).backward()
     torch.testing.assert_close((loss, module.proj.weight.grad), (expected, eager.proj.weight.grad))
+
+
+@pytest.mark.usefixtures("graph_caches")
+def test_a_wrong_backward_stays_rolled_back_on_a_cache_hit(tmp_path):
+    wrong = only_in("backward", retarget(aten.cos.default, aten.tanh.default))
+    options = {"only": [], "plugins": [plugin("bad", Pass("a", wrong))], "verify": True}
+    folder = tmp_path / uuid.uuid4().hex  # in the key, so the first compile misses
+    for cached, advice in ((False, "Replay it with"), (True, "is gone")):
+        torch.compiler.reset()
+        x = torch.randn(4, requires_grad=True)
+        with pytest.warns(fxgraft.PluginWarning, match=f"(?s)verify found.*{advice}"):
+            _, [remark] = step(lambda x: x.sin(), x, reproducer_dir=folder, **options)
+        assert remark.cached == cached
+        torch.testing.assert_close(x.grad, x.cos())
+        Path(remark.data["reproducer"]).unlink(missing_ok=True)
