@@ -12,6 +12,7 @@ from fxgraft.errors import PluginError
 from fxgraft.explain.terminal import printable
 from fxgraft.reproducers.replay import replay
 from fxgraft.reproducers.save import REPRODUCER
+from fxgraft.verify.verifier import Mismatch
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,8 +44,10 @@ def run(args: argparse.Namespace) -> int:
     try:
         remarks = replay(saved, args.plugin, _say)
     except PluginError as error:
-        if error.__cause__ is not None:
-            traceback.print_exception(error.__cause__)
+        # A mismatch's own traceback would show nothing but fxgraft.
+        cause = error.__cause__
+        if (cause := cause.__cause__ if isinstance(cause, Mismatch) else cause) is not None:
+            traceback.print_exception(cause)
         _say(f"The failure recurs: {error}")
         return 1
     for remark in remarks:

@@ -195,7 +195,7 @@ class _Trial:
         self, wrong: list[str], errors: dict[str, Distance], limits: dict[str, float]
     ) -> Mismatch:
         name, error = wrong[0], errors[wrong[0]]
-        others = f", and {len(wrong) - 1} more results differ" if len(wrong) > 1 else ""
+        others = f"; {len(wrong)} results differ in all" if len(wrong) > 1 else ""
         return Mismatch(
             f"verify found that {name} is off by up to {error.absolute:.3g} (relative error "
             f"{error.worst:.3g}: {_number(error.got)} in place of {_number(error.expected)})"
