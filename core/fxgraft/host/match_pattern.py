@@ -15,6 +15,7 @@ from fxgraft.host.source import source_of
 from fxgraft.host.sweeps import Asked, Fault, Sweeps
 from fxgraft.patterns.match import REFUSED, WRONG_DETAIL, Miss
 from fxgraft.patterns.rules import Rule
+from fxgraft.verify.verifier import Mismatch
 
 _SUBGRAPH = "fxgraft_subgraph"
 
@@ -82,6 +83,9 @@ class PatternDriver:
                 if sweeps.before is not None:
                     sweeps.before.restore()
                 message = f"match_pattern: {describe(fault.error)}"
+                if isinstance(fault.error, Mismatch):
+                    source, label = fault.error.change.source, fault.error.change.label
+                    message = f"{label} was rolled back: {fault.error}"
                 host.fail(fault.plugin, message, site, source=source, cause=fault.error)
 
     def _gather(self, sweeps: Sweeps) -> None:

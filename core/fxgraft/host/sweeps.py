@@ -16,17 +16,19 @@ from torch.fx import GraphModule, Node
 
 from fxgraft.answers import Refuse
 from fxgraft.errors import PluginError
+from fxgraft.host.audit import Audit
 from fxgraft.host.checks import check
 from fxgraft.host.context import Context, Site
 from fxgraft.host.discovery import Plugin
 from fxgraft.host.host import PLUGIN_FAULTS, Host, call, check_answer
 from fxgraft.host.snapshot import Snapshot
-from fxgraft.host.source import source_of
+from fxgraft.host.source import first_source, source_of
 from fxgraft.inductor.fakes import BadGraph
 from fxgraft.patterns.match import REFUSED, Miss
 from fxgraft.patterns.rewrites import Lowering, Rewrite
 from fxgraft.patterns.rules import PatternSet, Rule
 from fxgraft.patterns.search import SWEEPS, Search
+from fxgraft.verify.verifier import Mismatch
 
 _MAX_OVERLAP = 64
 """How many nodes around a rewrite are tried as the root of a larger pattern that it starves."""
@@ -80,6 +82,7 @@ class Sweeps:
             (a.plugin.name, _caller(a.impl, MatchContext(host, a.plugin, site, search, a.sets)))
             for a in asked
         ]
+        self._audit = Audit(host, site, gm)
         self.before: Snapshot | None = None
         """Taken at the first rewrite, so that a graph with none costs nothing."""
         self.applied: dict[tuple[str, str], Tally] = {}
@@ -99,6 +102,9 @@ class Sweeps:
         if self.before is not None:
             try:
                 check(self.before)
+                self._audit.check()
+            except Mismatch as error:
+                raise Fault(error.change.plugin, None, error) from error
             except BadGraph as error:
                 raise Fault(self._blame(error.node), error.node, error) from error
             self._gm.recompile()
@@ -132,6 +138,7 @@ class Sweeps:
                 del self.starved[rule]  # the smaller rewrite left it enough to match
         self.before = self.before or Snapshot(self._gm)
         new, gone = answer._apply(self.search)
+        self._audit.note(plugin, _label(answer), first_source([node, *gone]))
         self._authors.update(dict.fromkeys(new, plugin))
         tally = self.applied.setdefault((plugin, answer.name), Tally(node))
         tally.node = node
@@ -194,6 +201,12 @@ def _fail_late(host: Host, plugin: str, site: Site, source: str, error: PluginEr
         message = f"{error}; Inductor lowers the matched ops instead"
         host.fail(plugin, message, site, source=source, cause=error)
         host.journal.keep()
+
+
+def _label(rewrite: Rewrite) -> str:
+    function = getattr(rewrite.function, "__name__", "<lambda>")
+    rule = "" if function in (rewrite.name, "<lambda>") else f" (rule {function!r})"
+    return f"the pattern {rewrite.name!r}{rule}"
 
 
 def _caller(impl: pluggy.HookImpl, ctx: Context) -> Callable[[Node], Any]:
