@@ -7,6 +7,7 @@ if every rule is for post_grad, and a rule that never matched must still be repo
 from __future__ import annotations
 
 import functools
+import inspect
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,7 +21,7 @@ def reachable_sets(hook: Callable[..., Any]) -> list[PatternSet]:
     """Follows the names in the hook's code through globals, closures and attributes."""
     names: dict[str, None] = {}
     found: dict[int, Any] = {id(hook): hook}
-    level: list[Any] = [hook]
+    level: list[Any] = [hook, inspect.unwrap(hook)]
     for _ in range(_DEPTH):
         inner = [value for outer in level for value in _inside(outer, names)]
         level = [found.setdefault(id(v), v) for v in inner if id(v) not in found]

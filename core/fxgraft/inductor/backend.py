@@ -41,7 +41,7 @@ def backend(
     if host.verifier:
         host.verifier.capture(example_inputs)
     with _noting_errors(host):
-        return _Compile(host, gm).run(example_inputs, config_patches(mode, host.options.inductor))
+        return Compile(host, gm).run(example_inputs, config_patches(mode, host.options.inductor))
 
 
 @contextlib.contextmanager
@@ -74,24 +74,24 @@ def _already_warned() -> set[str]:
         return set()
 
 
-class _Compile:
+class Compile:
     """One captured graph on its way through Inductor. It lives until the backward compiles."""
 
     def __init__(self, host: Host, gm: GraphModule) -> None:
         self._host, self._gm = host, gm
-        self._pipeline = Pipeline(host)
+        self.pipeline = Pipeline(host)
         self._ledger = Ledger(host.journal, gm)
         self._phase = ""
 
     def run(self, inputs: Sequence[Any], patches: dict[str, Any]) -> Callable[..., Any]:
         gm = self._gm
-        run_pre_grad(self._pipeline, gm)
-        key = cache_key(self._host, gm)
+        run_pre_grad(self.pipeline, gm)
+        key = self._key(gm)
         trace = self._host.trace
         for stage, seam in SEAMS.items():
             # The post_grad seam is always taken: it carries the key and stores the remarks.
             is_shown = trace and not trace.use_cache and stage == "joint"
-            if self._pipeline.steps[stage] or stage == "post_grad" or is_shown:
+            if self.pipeline.steps[stage] or stage == "post_grad" or is_shown:
                 patches[seam] = StagePass(
                     partial(self._run_stage, stage),
                     key if trace is None or trace.use_cache else None,
@@ -112,6 +112,12 @@ class _Compile:
         spared = self._host.journal.spared_outputs
         return spare_zeros(compiled, sorted(spared)) if spared else compiled
 
+    def _key(self, gm: GraphModule) -> str | None:
+        return cache_key(self._host, gm)
+
+    def _generate(self, gm: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
+        return compile_fx.compile_fx_inner(gm, inputs, **kwargs)
+
     def _inner_compile(self, gm: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
         """Compiles one graph after partitioning; for the backward, on its first use."""
         self._phase = "inference" if kwargs.get("is_inference") else "forward"
@@ -120,7 +126,7 @@ class _Compile:
         mark_subgraphs(gm)
         try:
             with _noting_errors(self._host), self._keeping_inputs(gm):
-                return compile_fx.compile_fx_inner(gm, inputs, **kwargs)
+                return self._generate(gm, inputs, **kwargs)
         finally:
             self._ledger.replay()
 
@@ -141,7 +147,7 @@ class _Compile:
             self._ledger.joint_ran = True
             inputs = graph.find_nodes(op="placeholder")
             is_joint = any(str(node.target).startswith("tangents") for node in inputs)
-            self._pipeline.run(Site(stage, "joint" if is_joint else "inference"), gm)
+            self.pipeline.run(Site(stage, "joint" if is_joint else "inference"), gm)
         else:
-            self._pipeline.run(Site(stage, self._phase), gm)
+            self.pipeline.run(Site(stage, self._phase), gm)
             self._ledger.store()
