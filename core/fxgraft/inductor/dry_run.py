@@ -1,0 +1,125 @@
+"""The backend with its last step left out: every stage runs, and the graphs are interpreted."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.exc import RestartAnalysis
+from torch._functorch import config as functorch_config
+from torch._inductor import compile_fx, config
+from torch._inductor.virtualized import V
+from torch.fx import Graph, GraphModule, Interpreter
+from torch.utils import _pytree as pytree
+
+from fxgraft.host.host import Host
+from fxgraft.inductor.backend import Compile
+from fxgraft.inductor.config import config_patches
+from fxgraft.inductor.eager import compile_lowering, inside_compile
+
+
+class DryRun(Compile):
+    """One compile with no cache and no generated code.
+
+    Inductor's own post-grad patterns make nodes that only it can run. So they stay on only if the
+    result is ``not runnable``, and then the backward is compiled at once.
+    """
+
+    def __init__(self, host: Host, gm: GraphModule, *, runnable: bool) -> None:
+        super().__init__(host, gm)
+        self._runnable = runnable
+        self.on_call: Callable[[str, Sequence[Any]], None] = lambda phase, inputs: None
+
+    def compile(self, inputs: Sequence[Any], mode: str | None = None) -> Callable[..., Any]:
+        if self._host.verifier:
+            self._host.verifier.capture(inputs)
+        settings = {"enable_autograd_cache": False}
+        if not self._runnable:
+            settings["force_non_lazy_backward_lowering"] = True
+        with functorch_config.patch(settings):  # type: ignore[attr-defined]
+            try:
+                return self.run(inputs, config_patches(mode, self._host.options.inductor))
+            except RestartAnalysis:
+                self._host.journal.remarks.clear()  # the next capture makes them again
+                raise
+
+    def _key(self, gm: GraphModule) -> None:
+        return None
+
+    def _generate(self, gm: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
+        phase = self._phase
+        if any(node.op.startswith("call") for node in gm.graph.nodes):
+            with torch.utils._python_dispatch._disable_current_modes():
+                compile_fx.view_to_reshape(gm)
+                with torch.no_grad():
+                    mode = compile_fx.fake_tensor_prop(gm, inputs)
+                compile_fx._recursive_record_original_output_strides(gm)
+                patterns = config.pattern_matcher and not self._runnable
+                with V.set_fake_mode(mode), config.patch(pattern_matcher=patterns):
+                    compile_fx._recursive_post_grad_passes(gm, phase == "inference")
+
+        def run(args: list[Any]) -> Any:
+            self.on_call(phase, args)
+            return interpret(gm, args)
+
+        run._boxed_call = True  # type: ignore[attr-defined]
+        return run
+
+
+def interpret(gm: GraphModule, args: list[Any]) -> Any:
+    """Run a graph from after autograd op by op. ``args`` is cleared, as Inductor clears it."""
+    token = inside_compile.set(True)
+    try:
+        with torch.no_grad(), torch._C._DisableAutocast():
+            return _Interpreter(gm).boxed_run(args)
+    finally:
+        inside_compile.reset(token)
+
+
+class _Interpreter(Interpreter):
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if not getattr(target, "_inductor_lowering_function", False):
+            return super().call_function(target, args, kwargs)
+        tensors = list(filter(torch.is_tensor, pytree.tree_leaves((args, kwargs))))
+        return compile_lowering(target, args, kwargs)(tensors)
+
+    def fetch_attr(self, target: str) -> Any:
+        member = super().fetch_attr(target)
+        if isinstance(member, GraphModule):
+            member.recompile()  # Inductor lowers a body from its graph, so its code may be stale
+        return member
+
+
+def copy_graph(gm: GraphModule) -> GraphModule:
+    """A copy whose nodes and bodies are its own. Fake values and constants are shared."""
+    graph, copies = Graph(), {}  # type: ignore[var-annotated]
+    for node in gm.graph.nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+        copies[node].name = node.name
+    graph.set_codegen(gm.graph._codegen)
+    copy = GraphModule(gm, graph)
+    copy.meta.update(gm.meta)
+    for name, body in list(copy.named_children()):
+        if isinstance(body, GraphModule):
+            setattr(copy, name, copy_graph(body))
+    return copy
+
+
+@contextlib.contextmanager
+def fresh_capture() -> Iterator[None]:
+    """Dynamo forgets earlier compiles, and traces through ``backward()`` and ``autograd.grad``."""
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(trace_autograd_ops=True):
+        try:
+            yield
+        except torch._dynamo.exc.BackendCompilerFailed as error:
+            raise error.inner_exception from error.inner_exception.__cause__
+
+
+def op_overload(op: Any) -> Any:
+    """The overload behind a ``custom_op`` or a packet that has only one; else ``op`` itself."""
+    if isinstance(op, torch._ops.OpOverloadPacket) and op.overloads() == ["default"]:
+        return op.default
+    return op._opoverload if isinstance(op, torch.library.CustomOpDef) else op

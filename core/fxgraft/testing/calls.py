@@ -1,0 +1,60 @@
+"""Records the calls that a host makes to its plugins' hooks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import pluggy
+
+from fxgraft.answers import Refuse
+from fxgraft.host.discovery import Plugin
+from fxgraft.host.host import Host
+
+
+@dataclass
+class Call:
+    """One call of one plugin's hook."""
+
+    plugin: str
+    hook: str
+    arguments: Mapping[str, Any]
+    """Those that the implementation declares, by name."""
+    answer: Any = None
+    error: BaseException | None = None
+
+    @property
+    def accepted(self) -> bool:
+        """Whether it answered, and with something other than a ``Refuse``."""
+        return not isinstance(self.answer, Refuse | None)
+
+
+class RecordingHost(Host):
+    """The real host, which notes each hook call in ``calls``."""
+
+    def __init__(self, options: Mapping[str, Any], calls: list[Call]) -> None:
+        self._calls = calls
+        super().__init__(options)
+
+    def _configure(self, plugin: Plugin) -> bool:
+        for hook, impls in self.hooks[plugin.name].items():
+            for impl in impls:
+                impl.function = _Recording(plugin.name, hook, impl, self._calls)  # type: ignore[misc]
+        return super()._configure(plugin)
+
+
+class _Recording:
+    def __init__(self, plugin: str, hook: str, impl: pluggy.HookImpl, calls: list[Call]) -> None:
+        self.__wrapped__: Callable[..., Any] = impl.function
+        self._plugin, self._hook, self._names, self._calls = plugin, hook, impl.argnames, calls
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call = Call(self._plugin, self._hook, dict(zip(self._names, args)) | kwargs)
+        self._calls.append(call)
+        try:
+            call.answer = self.__wrapped__(*args, **kwargs)
+        except BaseException as error:
+            call.error = error
+            raise
+        return call.answer

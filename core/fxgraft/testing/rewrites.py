@@ -1,0 +1,137 @@
+"""Checks changes to a graph against eager PyTorch: passes, patterns and rematerialization."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+from torch.utils import _pytree as pytree
+
+from fxgraft.answers import Stage
+from fxgraft.report import Remark
+from fxgraft.testing.host import Host, Sighting
+from fxgraft.testing.numbers import difference, tolerance_for
+from fxgraft.testing.outcomes import outcome
+
+_ADVICE = ("propagate_scale", "propagate_chunk", "checkpoint_policy", "detect_regions")
+
+
+def check_rewrite(
+    host: Host,
+    fn: Callable[..., Any],
+    *args: Any,
+    dynamic: bool = False,
+    tolerance: float | None = None,
+) -> list[Remark]:
+    """Check ``graph_passes`` or ``match_pattern``, and return the compile's remarks.
+
+    The plugin must change the graph of ``fn(*args)``. The results, the gradients and what becomes
+    of the inputs must then be eager's. ``tolerance`` is relative, and follows the dtype by default.
+    """
+    __tracebackhide__ = True
+    remarks, _ = _against_eager(host, fn, args, None, dynamic, tolerance)
+    return remarks
+
+
+def check_remat(
+    host: Host,
+    step: Callable[..., Any],
+    *args: Any,
+    dynamic: bool = False,
+    tolerance: float | None = None,
+) -> tuple[int, int]:
+    """Check ``rematerialize`` or ``checkpoint_policy``, and return the live bytes before and after.
+
+    ``step`` runs checkpointed blocks and their backward, and returns the gradients. They must be
+    eager's, random draws included, and fewer bytes must be live at the graph's peak.
+    """
+    __tracebackhide__ = True
+    _, seen = _against_eager(host, step, args, "joint", dynamic, tolerance)
+    graphs = seen.get("inference")
+    if graphs is None or graphs.after is None:
+        raise AssertionError("the step must run its own backward, and return detached results")
+    before, after = _peak_live_bytes(graphs.before), _peak_live_bytes(graphs.after)
+    if after >= before:
+        raise AssertionError(
+            f"{host._subject} frees no memory: {after} bytes are live at the peak, and {before} "
+            "were before. The backward must read the copies, each made just before it is needed. "
+            "It takes a step with several checkpointed blocks to show a saving."
+        )
+    return before, after
+
+
+def compiled_outcome(
+    host: Host,
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    stage: Stage | None = None,
+    dynamic: bool = False,
+    **overrides: Any,
+) -> tuple[dict[str, Any], dict[str, Sighting]]:
+    """The outcome of ``fn`` under ``host``, and the graphs of ``stage`` by phase."""
+    from fxgraft.inductor.dry_run import fresh_capture
+
+    seen: dict[str, Sighting] = {}
+    # Inductor then draws the random numbers that eager does.
+    backend = host._backend(stage, seen, **{"inductor.fallback_random": True}, **overrides)
+
+    def wrap(fn: Callable[..., Any]) -> Callable[..., Any]:
+        return torch.compile(fn, backend=backend, fullgraph=True, dynamic=dynamic)
+
+    with fresh_capture():
+        return outcome(fn, args, wrap), seen
+
+
+def _against_eager(
+    host: Host,
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    stage: Stage | None,
+    dynamic: bool,
+    tolerance: float | None,
+) -> tuple[list[Remark], dict[str, Sighting]]:
+    __tracebackhide__ = True
+    subject, known_remarks, known_calls = host._subject, len(host.remarks), len(host.calls)
+    expected = outcome(fn, args)
+    actual, seen = compiled_outcome(host, fn, args, stage, dynamic)
+    remarks = host.remarks[known_remarks:]
+    report = "".join(f"\n  {remark}" for remark in remarks)
+
+    changers = {remark.plugin for remark in remarks if remark.status == "applied"}
+    advisers = {c.plugin for c in host.calls[known_calls:] if c.accepted and c.hook in _ADVICE}
+    if subject not in (changers | advisers if changers else ()):
+        raise AssertionError(f"{subject} changed nothing, so there is nothing to check.{report}")
+    tolerance = tolerance_for(expected) if tolerance is None else tolerance
+    if problem := difference(actual, expected, tolerance):
+        raise AssertionError(f"with {subject}, {problem}.{report}")
+    return remarks, seen
+
+
+def _peak_live_bytes(gm: GraphModule) -> int:
+    """Each storage that an op makes lives until the last use of any view of it."""
+    from fxgraft.inductor.sizes import size_hint
+
+    nodes = list(gm.graph.nodes)
+    # By the graph's edges, since a copied node may share its original's fake storage.
+    owners: dict[Any, dict[int, tuple[int, int]]] = {}
+    sizes: dict[tuple[int, int], int] = {}
+    last_use: dict[tuple[int, int], int] = {}
+    for position, node in enumerate(nodes):
+        read = [pair for source in node.all_input_nodes for pair in owners[source].items()]
+        last_use |= {buffer: position for _, buffer in read}
+        owners[node], inherited = {}, dict(read)
+        for value in pytree.tree_leaves(node.meta.get("val")):
+            if torch.is_tensor(value) and value.layout == torch.strided:
+                storage = value.untyped_storage()
+                buffer = inherited.get(storage._cdata, (position, storage._cdata))
+                owners[node][storage._cdata] = buffer
+                if buffer[0] == position and node.op.startswith("call"):
+                    sizes[buffer] = size_hint(storage.nbytes()) or 0
+    steps = [0] * (len(nodes) + 1)
+    for buffer, size in sizes.items():
+        steps[buffer[0]] += size
+        steps[last_use.get(buffer, buffer[0]) + 1] -= size
+    return max(itertools.accumulate(steps))
