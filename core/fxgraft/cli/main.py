@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 import importlib_metadata
 
-from fxgraft.cli import demo, explain, plugins, replay
+from fxgraft.cli import demo, explain, new, plugins, replay
 from fxgraft.errors import FxgraftError
 
-COMMANDS = {"demo": demo, "explain": explain, "plugins": plugins, "replay": replay}
+COMMANDS = {"demo": demo, "explain": explain, "new": new, "plugins": plugins, "replay": replay}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
