@@ -2,9 +2,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
+MATRIX ?= 2.11.0 2.13.0 2.14.1 2.16.0
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint matrix
 
 demo: $(VENV)/.installed
 	$(BIN)/fxgraft demo $(ARGS)
@@ -17,6 +18,12 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Every version runs, even after one has failed.
+matrix:
+	@failed=; for version in $(MATRIX); do \
+		$(MAKE) test VENV=.venv-$$version TORCH=torch==$$version || failed="$$failed $$version"; \
+	done; test -z "$$failed" || { echo "The tests fail on torch$$failed"; exit 1; }
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
