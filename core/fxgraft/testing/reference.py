@@ -17,24 +17,27 @@ def reference_flatten(layout: Layout, value: Any, flat: list[Any]) -> None:
     elif isinstance(layout, Subclass):
         if type(value) is not layout.type:
             raise TypeError(f"expected a {layout.type.__name__}, not a {type(value).__name__}")
-        pieces = iter((layout.flatten or (lambda x: _pieces(layout, x)))(value))
-        for part in layout.parts.values():
-            reference_flatten(part, next(pieces), flat)
-        flat += pieces
+        if layout.flatten is None:
+            for name, part in layout.parts.items():
+                reference_flatten(part, getattr(value, name), flat)
+            _add_extents(layout, value, flat)
+        else:
+            pieces = iter(layout.flatten(value))
+            for part in layout.parts.values():
+                reference_flatten(part, next(pieces), flat)
+            flat += pieces
     elif isinstance(layout, Plain):
         flat.append(wait(value) if layout.wait else value)
-        flat += _extents(layout, value)
+        _add_extents(layout, value, flat)
     else:
         flat.append(value)
 
 
-def _pieces(layout: Subclass, value: Any) -> list[Any]:
-    return [getattr(value, name) for name in layout.parts] + _extents(layout, value)
-
-
-def _extents(layout: Plain | Subclass, value: Any) -> list[Any]:
-    sizes = [value.size(dim) for dim in layout.symbolic_sizes]
-    return sizes + [value.stride(dim) for dim in layout.symbolic_strides]
+def _add_extents(layout: Plain | Subclass, value: Any, flat: list[Any]) -> None:
+    for dim in layout.symbolic_sizes:
+        flat.append(value.size(dim))
+    for dim in layout.symbolic_strides:
+        flat.append(value.stride(dim))
 
 
 def reference_rebuild(layout: Layout, values: Iterator[Any]) -> Any:
