@@ -9,15 +9,15 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import fxgraft
 from cases.loss_heads import HEADS, TRAPS, Head, _flat, run
-from support.graphs import compile_joint, plugin, run_stage
+from fxgraft.testing import Host, plugin
 from support.losses import DIM, OPTIONS, ROWS, VOCAB, assert_matches_eager, assert_same, strategies
-
-pytestmark = pytest.mark.usefixtures("unfused")
 
 
 def remarks_for(module, inputs, **options):
     with fxgraft.record() as report:
-        assert_matches_eager("fp32", module, inputs, compile_joint(module, OPTIONS | options))
+        assert_matches_eager(
+            "fp32", module, inputs, Host(options=OPTIONS | options).compile(module)
+        )
     return report.remarks
 
 
@@ -27,7 +27,7 @@ def by_default(rows, width, vocab):
         inputs = torch.empty(rows, width), torch.empty(vocab, width), torch.zeros(rows).long()
         loss = lambda x, w, y: (F.cross_entropy(x @ w.T, y),)  # noqa: E731
         gm = make_fx(loss, select_decomp_table())(*inputs)
-    return run_stage(gm, stage="joint", only=["chunking"], on_error="raise")
+    return Host("chunking").run(gm, "joint")
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_a_large_matmul_that_is_no_loss_is_left_alone_in_silence(rest):
     inputs = _flat(ROWS, DIM, VOCAB)[0], torch.randn(VOCAB, DIM)
     module = Head(DIM, VOCAB, rest)
     with fxgraft.record() as report:
-        assert_same(compile_joint(module, OPTIONS)(*inputs), module(*inputs))
+        assert_same(Host(options=OPTIONS).compile(module)(*inputs), module(*inputs))
     assert not report.remarks
 
 
@@ -129,7 +129,7 @@ def test_scale_rules_are_asked_in_order_and_only_about_scaled_inputs():
 def test_dropout_on_the_logits_is_declined():
     module = Head(DIM, VOCAB, lambda z, y: F.cross_entropy(F.dropout(z), y))
     with torch._inductor.config.patch(fallback_random=True), fxgraft.record() as report:
-        run(module, _flat(ROWS, DIM, VOCAB), compile_joint(module, OPTIONS))
+        run(module, _flat(ROWS, DIM, VOCAB), Host(options=OPTIONS).compile(module))
     [remark] = report.remarks
     assert remark.status == "declined" and "random" in remark.message
 
@@ -141,7 +141,7 @@ def test_random_row_weights_keep_their_draws():
 
     module, inputs, results = Head(DIM, VOCAB, loss), _flat(ROWS, DIM, VOCAB), []
     with torch._inductor.config.patch(fallback_random=True), fxgraft.record() as report:
-        for call in (module, compile_joint(module, OPTIONS)):
+        for call in (module, Host(options=OPTIONS).compile(module)):
             torch.manual_seed(1)
             results.append(run(module, inputs, call, upstream=-2.5))
     assert_same(*results)
@@ -158,7 +158,7 @@ def test_a_buffer_that_the_loss_reads_and_then_updates(strategy):
     module, inputs, centres = Head(DIM, VOCAB, loss), _flat(ROWS, DIM, VOCAB), torch.zeros(2, VOCAB)
     ours, eagers = centres[0].clone(), centres[1].clone()
     with fxgraft.record() as report:
-        compiled = compile_joint(module, OPTIONS | {"chunking.strategy": strategy})
+        compiled = Host(options=OPTIONS | {"chunking.strategy": strategy}).compile(module)
         actual = run(module, (*inputs, ours), compiled)
     assert_same((actual, ours), (run(module, (*inputs, eagers)), eagers))
     assert strategies(report)
@@ -173,7 +173,7 @@ def test_an_update_that_does_not_wait_for_the_loss_still_comes_after_it():
     module, inputs = Head(DIM, VOCAB, loss), _flat(ROWS, DIM, VOCAB)
     ours, eagers = torch.ones(VOCAB), torch.ones(VOCAB)
     with torch.no_grad(), fxgraft.record() as report:
-        actual = compile_joint(module, OPTIONS)(*inputs, ours)
+        actual = Host(options=OPTIONS).compile(module)(*inputs, ours)
         assert_same((actual, ours), (module(*inputs, eagers), eagers))
     assert strategies(report)
 

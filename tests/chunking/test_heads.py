@@ -1,4 +1,4 @@
-"""Every head through the real joint stage and partitioner, in chunks of 7 rows or fewer."""
+"""Every head through the real stages and partitioner, in chunks of 7 rows or fewer."""
 
 import pytest
 import torch
@@ -6,10 +6,8 @@ import torch
 import fxgraft
 from cases import more_heads
 from cases.loss_heads import HEADS, TRAPS, run
-from support.graphs import compile_joint, plugin
+from fxgraft.testing import Host, plugin
 from support.losses import DIM, OPTIONS, ROWS, VOCAB, assert_matches_eager, assert_same, strategies
-
-pytestmark = pytest.mark.usefixtures("unfused")
 
 ALL = HEADS | TRAPS | more_heads.HEADS
 RECOMPUTED = {
@@ -40,7 +38,7 @@ def watching_for_logits(found):
 def test_a_head_is_chunked_and_matches_eager(name):
     module, inputs = ALL[name](ROWS, DIM, VOCAB)
     large = []
-    compiled = compile_joint(module, OPTIONS | {"plugins": [watching_for_logits(large)]})
+    compiled = Host(options=OPTIONS | {"plugins": [watching_for_logits(large)]}).compile(module)
     with fxgraft.record() as report:
         assert_matches_eager(name, module, inputs, compiled)
     assert set(strategies(report)) == {"recompute" if name in RECOMPUTED else "deferred scale"}
@@ -53,7 +51,7 @@ def test_a_head_is_chunked_and_matches_eager(name):
 def test_recompute_on_request_matches_eager(name):
     module, inputs = ALL[name](ROWS, DIM, VOCAB)
     with fxgraft.record() as report:
-        compiled = compile_joint(module, OPTIONS | {"chunking.strategy": "recompute"})
+        compiled = Host(options=OPTIONS | {"chunking.strategy": "recompute"}).compile(module)
         assert_matches_eager(name, module, inputs, compiled)
     assert strategies(report) == ["recompute"]
 
@@ -61,7 +59,7 @@ def test_recompute_on_request_matches_eager(name):
 @pytest.mark.parametrize("name", DYNAMIC)
 def test_one_dynamic_graph_serves_every_row_count(name):
     module, _ = ALL[name](ROWS - 4, DIM, VOCAB)
-    compiled = compile_joint(module, OPTIONS, dynamic=True)
+    compiled = Host(options=OPTIONS).compile(module, dynamic=True)
     with fxgraft.record() as report:
         for rows in (ROWS - 4, 20, 116):
             assert_matches_eager(name, module, ALL[name](rows, DIM, VOCAB)[1], compiled)
@@ -72,7 +70,7 @@ def test_one_dynamic_graph_serves_every_row_count(name):
 def test_evaluation_under_no_grad_is_chunked(name):
     module, inputs = ALL[name](ROWS, DIM, VOCAB)
     with torch.no_grad(), fxgraft.record() as report:
-        assert_same(compile_joint(module, OPTIONS)(*inputs), module(*inputs))
+        assert_same(Host(options=OPTIONS).compile(module)(*inputs), module(*inputs))
     assert strategies(report) == ["single pass"]
 
 
@@ -82,11 +80,11 @@ def test_259_rows_with_class_weights_in_chunks_of_any_size(rows_in_a_chunk):
     inputs[1][:40] = -100
     options = OPTIONS | {"chunking.chunk_bytes": rows_in_a_chunk * VOCAB * 4}
     with fxgraft.record() as report:
-        assert_matches_eager("fp32", module, inputs, compile_joint(module, options))
+        assert_matches_eager("fp32", module, inputs, Host(options=options).compile(module))
     assert report.remarks[0].data["chunk_rows"] == rows_in_a_chunk
 
 
 def test_a_side_term_gets_the_upstream_gradient():
     module, inputs = HEADS["aux_loss_input"](ROWS, DIM, VOCAB)
-    _, gradients = run(module, inputs, compile_joint(module, OPTIONS), upstream=0.25)
+    _, gradients = run(module, inputs, Host(options=OPTIONS).compile(module), upstream=0.25)
     assert gradients["input2"].item() == 0.25

@@ -5,10 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import fxgraft
-from support.graphs import compile_joint
+from fxgraft.testing import Host
 from support.losses import OPTIONS, relative_error, strategies
-
-pytestmark = pytest.mark.usefixtures("unfused")
 
 
 def gradients(fn, x, w, y, upstream):
@@ -46,7 +44,7 @@ def test_gradients_over_64_chunks_are_as_accurate_as_eagers(
     y = torch.randint(vocab, (rows,))
     options = OPTIONS | {"chunking.chunk_bytes": rows // 64 * vocab * 4}
     with fxgraft.record() as report:
-        ours = gradients(compile_joint(fn, options), x, w, y, upstream)
+        ours = gradients(Host(options=options).compile(fn), x, w, y, upstream)
     assert strategies(report) == [strategy]
     truth = gradients(upcast, x.double(), w.double(), y, upstream)
     for mine, eagers, true in zip(ours, gradients(fn, x, w, y, upstream), truth):
@@ -60,5 +58,7 @@ def test_a_summed_fp16_loss_does_not_overflow_before_it_is_scaled_down():
 
     x, w = torch.full((256, 1), 300.0).half(), torch.zeros(512, 1).half()
     with fxgraft.record() as report:
-        _, weight = gradients(compile_joint(fn, OPTIONS), x, w, torch.zeros(256).long(), 1 / 256)
+        _, weight = gradients(
+            Host(options=OPTIONS).compile(fn), x, w, torch.zeros(256).long(), 1 / 256
+        )
     assert strategies(report) == ["recompute"] and weight[0, 0].item() == -299.5

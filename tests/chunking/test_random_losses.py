@@ -12,10 +12,8 @@ import torch.nn.functional as F
 
 import fxgraft
 from cases.loss_heads import Head, run
-from support.graphs import compile_joint
+from fxgraft.testing import Host
 from support.losses import OPTIONS, assert_same
-
-pytestmark = pytest.mark.usefixtures("unfused")
 
 VOCAB = 72
 SEEDS = range(*map(int, os.environ.get("FXGRAFT_LOSS_SEEDS", "0:25").split(":")))
@@ -107,7 +105,7 @@ def test_a_random_loss_matches_eager(seed):
     module, inputs = random_loss(seed)
     options = OPTIONS | {"chunking.chunk_bytes": 5 * VOCAB * 4}
     with fxgraft.record() as report:
-        outputs, gradients = run(module, inputs, compile_joint(module, options), -2.5)
+        outputs, gradients = run(module, inputs, Host(options=options).compile(module), -2.5)
     print(report)
     expected_outputs, expected_gradients = run(module, inputs, upstream=-2.5)
     assert_same(outputs, expected_outputs, 1e-4)

@@ -7,10 +7,8 @@ import torch.nn.functional as F
 
 import fxgraft
 from cases.loss_heads import Head, _batched
-from support.graphs import compile_joint, plugin
+from fxgraft.testing import Host, plugin
 from support.losses import DIM, OPTIONS, ROWS, VOCAB, assert_matches_eager, strategies
-
-pytestmark = pytest.mark.usefixtures("unfused")
 
 
 @torch.library.custom_op("chunk_test::squash", mutates_args=())
@@ -54,7 +52,9 @@ def loss(z, y):
 def report_with(**options):
     module, inputs = Head(DIM, VOCAB, loss), _batched(ROWS, DIM, VOCAB)
     with fxgraft.record() as report:
-        assert_matches_eager("fp32", module, inputs, compile_joint(module, OPTIONS | options))
+        assert_matches_eager(
+            "fp32", module, inputs, Host(options=OPTIONS | options).compile(module)
+        )
     return report
 
 
@@ -82,7 +82,7 @@ def test_a_third_party_can_overrule_a_built_in_rule():
     veto = plugin("veto", propagate_scale=lambda: fxgraft.Refuse("not on my watch"))
     module, inputs = Head(DIM, VOCAB, lambda z, y: z.square().mean()), _batched(ROWS, DIM, VOCAB)
     with fxgraft.record() as report:
-        compile_joint(module, OPTIONS | {"plugins": [veto]})(*inputs)
+        Host(options=OPTIONS | {"plugins": [veto]}).compile(module)(*inputs)
     assert (report.remarks[0].plugin, report.remarks[0].status) == ("veto", "declined")
     assert "not on my watch" in report.remarks[0].message and strategies(report) == ["recompute"]
 

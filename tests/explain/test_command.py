@@ -11,8 +11,9 @@ from fxgraft.cli.main import main
 from fxgraft.explain import listing, memory
 from fxgraft.host.frozen import Freezer
 from fxgraft.measure import peak_memory
+from fxgraft.testing import plugin
 from support.boxed import no_codegen, step  # noqa: F401
-from support.graphs import plugin, retarget, trace
+from support.graphs import retarget, trace
 
 SAMPLE = Path(__file__).parents[1] / "cases" / "formats" / "report-1.json"
 HOSTILE = '</style></title><script>alert(1)</script><img src=x onerror="a">[bold red]\x1b[2J'

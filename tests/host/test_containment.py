@@ -3,10 +3,12 @@ import torch
 
 import fxgraft
 from fxgraft import Pass, PluginError, Refuse, Scale
-from support.graphs import plugin, retarget, run_stage, trace
+from fxgraft.testing import Host, plugin
+from support.graphs import retarget, trace
 
 aten = torch.ops.aten
 X = torch.linspace(0, 1, 6).view(2, 3)
+WARN = {"on_error": "warn"}
 
 
 def model(x):
@@ -92,7 +94,7 @@ def test_a_bad_pass_is_rolled_back_whole_and_the_next_one_runs(fault, cause):
     bad = plugin("bad", Pass("a", fault), Pass("b", lambda gm, ctx: pytest.fail("ran again")))
     good = plugin("good", Pass("c", retarget(aten.mul.Tensor, aten.add.Tensor)))
     with pytest.warns(fxgraft.PluginWarning, match="bad") as warned:
-        remarks = run_stage(gm, bad, good)
+        remarks = Host(bad, good, options=WARN).run(gm)
     assert [(r.plugin, r.status) for r in remarks] == [("bad", "failed"), ("good", "applied")]
     assert cause in remarks[0].message and len(warned) == 1
     assert gm.graph is graph and [node.name for node in graph.nodes] == names
@@ -103,7 +105,7 @@ def test_a_bad_pass_is_rolled_back_whole_and_the_next_one_runs(fault, cause):
 @pytest.mark.parametrize(("fault", "cause"), FAULTS[:3])
 def test_on_error_raise_raises(fault, cause):
     with pytest.raises(PluginError, match="bad") as raised:
-        run_stage(trace(model, X), plugin("bad", Pass("a", fault)), on_error="raise")
+        Host(plugin("bad", Pass("a", fault)), options={"on_error": "raise"}).run(trace(model, X))
     assert cause in str(raised.value)
 
 
@@ -113,7 +115,9 @@ def test_a_shape_that_is_right_only_for_the_example_is_caught():
         node.target, node.args = aten.ones.default, ([2, 3],)
 
     with pytest.warns(fxgraft.PluginWarning, match="output 0 changed"):
-        run_stage(trace(model, X, mode="symbolic"), plugin("bad", Pass("a", freeze_the_size)))
+        Host(plugin("bad", Pass("a", freeze_the_size)), options=WARN).run(
+            trace(model, X, mode="symbolic")
+        )
 
 
 def test_a_pass_need_not_write_metadata_and_may_swap_the_graph():
@@ -125,7 +129,7 @@ def test_a_pass_need_not_write_metadata_and_may_swap_the_graph():
 
     gm = trace(model, X)
     held_by_inductor = gm.graph
-    [remark] = run_stage(gm, plugin("new", Pass("rebuild", rebuild)))
+    [remark] = Host(plugin("new", Pass("rebuild", rebuild)), options=WARN).run(gm)
     assert remark.status == "applied" and gm.graph is held_by_inductor
     assert first(gm, aten.permute.default).meta["val"].shape == (3, 2)
     torch.testing.assert_close(gm(X), X.t())
@@ -137,7 +141,7 @@ def test_a_refusing_pass_is_declined_and_undone():
         return Refuse("not today")
 
     gm = trace(model, X)
-    [remark] = run_stage(gm, plugin("shy", Pass("a", refuse)))
+    [remark] = Host(plugin("shy", Pass("a", refuse)), options=WARN).run(gm)
     assert (remark.status, remark.message) == ("declined", "not today")
     torch.testing.assert_close(gm(X), model(X))
 
@@ -148,7 +152,7 @@ def test_a_deliberate_stop_is_not_contained(error):
         raise error
 
     with pytest.raises(type(error)):
-        run_stage(trace(model, X), plugin("strict", Pass("a", stop)))
+        Host(plugin("strict", Pass("a", stop)), options=WARN).run(trace(model, X))
 
 
 def ask(*answerers, hook="propagate_scale", **options):
@@ -160,7 +164,9 @@ def ask(*answerers, hook="propagate_scale", **options):
             answers.append(ctx.ask(hook, node=first(gm, aten.sin.default), scales={}))
 
     plugins = [plugin(f"p{i}", propagate_scale=f) for i, f in enumerate(answerers)]
-    return answers, run_stage(trace(model, X), plugin("asker", Pass("a", run)), *plugins, **options)
+    return answers, Host(plugin("asker", Pass("a", run)), *plugins, options=WARN | options).run(
+        trace(model, X)
+    )
 
 
 def test_the_first_answer_wins_and_none_asks_the_next():
@@ -200,5 +206,5 @@ def test_observers_see_every_remark_and_a_broken_one_is_dropped():
         plugin("worker", Pass("a", lambda gm, ctx: True), Pass("b", lambda gm, ctx: True)),
     ]
     with pytest.warns(fxgraft.PluginWarning, match="broken"):
-        run_stage(trace(model, X), *plugins)
+        Host(*plugins, options=WARN).run(trace(model, X))
     assert sorted(seen) == ["broken", "worker", "worker"]

@@ -8,7 +8,7 @@ import fxgraft
 from fxgraft import OptionError, Pass, PluginError
 from fxgraft.host.host import Host
 from fxgraft.host.pipeline import Pipeline
-from support.graphs import plugin
+from fxgraft.testing import plugin
 
 QUIET = """
     import fxgraft

@@ -6,7 +6,7 @@ import pytest
 from fxgraft import Pass
 from fxgraft.host.fingerprint import Unhashable, package_fingerprint, plugin_fingerprint
 from fxgraft.host.host import Host
-from support.graphs import plugin
+from fxgraft.testing import plugin
 
 
 def fingerprint(extra):

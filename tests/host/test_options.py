@@ -7,7 +7,7 @@ import pytest
 import fxgraft
 from fxgraft import OptionError
 from fxgraft.host.host import Host
-from support.graphs import plugin
+from fxgraft.testing import plugin
 
 
 class Colour(enum.Enum):

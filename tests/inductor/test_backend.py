@@ -11,7 +11,8 @@ from torch._inductor import config
 
 import fxgraft
 from fxgraft import Pass
-from support.graphs import plugin, retarget
+from fxgraft.testing import plugin
+from support.graphs import retarget
 
 aten = torch.ops.aten
 X = torch.linspace(0, 1, 8)

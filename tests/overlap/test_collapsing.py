@@ -8,8 +8,9 @@ import torch
 import fxgraft
 from cases.slow_link import gathered
 from fxgraft.regions import Region, RegionError, carry_over, collapse, expand
-from support.graphs import plugin, trace
-from support.overlap import detect, ops_of, schedule
+from fxgraft.testing import Host, check_regions, plugin
+from support.graphs import trace
+from support.overlap import detect, ops_of
 
 
 def named(gm):
@@ -58,10 +59,8 @@ def test_collapsing_keeps_a_read_ahead_of_a_write():
         x.add_(1)
         return a + 1
 
-    gm = trace(fn, torch.ones(1))
-    assert len(collapse(gm, detect(gm))) == 1
     x = torch.ones(1)
-    assert (gm(x).item(), x.item()) == (3, 2)
+    assert len(check_regions(Host("overlap"), trace(fn, x), x)) == 1
 
 
 def test_collapsing_keeps_the_order_of_random_draws():
@@ -213,7 +212,7 @@ def test_the_host_fails_a_plugin_with_bad_regions_and_asks_the_next(message):
 
     bad = plugin("bad", detect_regions=lambda gm: BAD_ANSWERS[message](gm))
     with pytest.warns(fxgraft.PluginWarning, match=message):
-        failed, scheduled = schedule(gm, bad)
+        failed, scheduled = Host("overlap", bad, options={"on_error": "warn"}).run(gm, "schedule")
     assert (failed.plugin, failed.status) == ("bad", "failed")
     assert (scheduled.plugin, scheduled.status) == ("overlap", "applied")
     assert scheduled.data["regions"] == 2

@@ -12,7 +12,7 @@ import fxgraft
 from cases.slow_link import ShardedMatmul, SlowLink, exchanged, gathered, ops, reduced, scattered
 from fxgraft.measure import peak_memory
 from fxgraft.regions import Region
-from support.graphs import plugin
+from fxgraft.testing import plugin
 from support.overlap import calls_in, generated
 
 aten = torch.ops.aten

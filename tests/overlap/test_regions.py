@@ -8,6 +8,7 @@ import torch
 
 from cases.slow_link import gathered
 from fxgraft.regions import traffic
+from fxgraft.testing import Host, check_regions
 from support.graphs import trace
 from support.overlap import detect, ops_of
 
@@ -66,10 +67,20 @@ def test_getitem_between_fusible_nodes_leaves_one_region():
         variance, mean = torch.var_mean(x.sin(), dim=1)
         return torch.split_with_sizes(variance + mean, [1, 3])[1].cos()
 
-    gm = trace(fn, torch.ones(4, 4))
-    (region,) = detect(gm)
-    assert list(region.nodes) == [node for node in gm.graph.nodes if node.op == "call_function"]
+    x = torch.randn(4, 4)
+    gm = trace(fn, x)
+    (region,) = check_regions(Host("overlap"), gm, x)
+    assert ops_of(region.nodes) == ops_of(gm.graph.nodes)
     assert any(node.target is operator.getitem for node in region.nodes)
+
+
+def test_the_regions_of_a_training_step_are_sound_forward_and_backward():
+    def fn(x, w):
+        return (x.sin().cos() @ w).tanh().softmax(-1)
+
+    inputs = [torch.randn(4, 4, requires_grad=True) for _ in range(2)]
+    regions = check_regions(Host("overlap"), fn, *inputs)
+    assert len({region.nodes[0].graph for region in regions}) == 2
 
 
 def test_a_constant_does_not_break_a_run():

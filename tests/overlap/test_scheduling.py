@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 import fxgraft
 from cases.slow_link import SlowLink, exchanged, gathered, ops, reduced, scattered
 from fxgraft.regions import Region
-from support.graphs import plugin, trace
+from fxgraft.testing import plugin
+from support.graphs import trace
 from support.overlap import ops_of, schedule
 
 MIB = 1 << 20

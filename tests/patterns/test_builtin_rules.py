@@ -6,7 +6,8 @@ import torch.nn.functional as F
 from torch._inductor.utils import run_and_get_code
 
 import fxgraft
-from support.graphs import run_stage, trace
+from fxgraft.testing import Host, check_rewrite
+from support.graphs import trace
 from support.patterns import matches
 
 ONES = [torch.ones(2, 2) for _ in range(4)]
@@ -35,7 +36,21 @@ def allocations(code):
 
 def on_graph(fn, *inputs):
     gm = trace(fn, *inputs)
-    return gm, run_stage(gm, only=["patterns"])
+    return gm, Host("patterns").run(gm)
+
+
+REPLACED = {
+    "explicit_alpha": lambda a, b: torch.add(a @ b, b, alpha=3),
+    "doubled_mm": lambda a, b: (m := a @ b) + m,
+    "cat_slice_cat": lambda a, b: torch.cat([c := torch.cat([a, b], 1), c[:, :3]], 1),
+    "addmm": lambda a, b: a @ b + b[0],
+}
+
+
+@pytest.mark.parametrize("rule", REPLACED)
+def test_a_replacement_gives_eagers_values(rule):
+    remarks = check_rewrite(Host("patterns"), REPLACED[rule], *randn((20, 20), (20, 20)))
+    assert matches(remarks, rule) == 1
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

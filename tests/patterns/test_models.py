@@ -5,6 +5,7 @@ import torch
 import transformers
 
 import fxgraft
+from fxgraft.testing import Host
 from support.patterns import (
     PreGrad,
     fused_norm,
@@ -90,12 +91,13 @@ def test_families_that_spell_them_otherwise_match_too(family):
 
 @torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
 def test_a_checkpointed_llama_matches_inside_its_layers():
-    model, backend = build("Llama"), PreGrad(rules, aot=True, require_patterns="rms_norm,swiglu")
+    model = build("Llama")
+    host = Host(serving(rules), options={"require_patterns": "rms_norm,swiglu"})
     model.gradient_checkpointing_enable()
     model.disable_input_require_grads()  # its hook would break the graph
-    assert_same_step(model, backend.compile(model), training=True)
-    assert (matches(backend.remarks, "rms_norm"), matches(backend.remarks, "swiglu")) == (3, 1)
-    assert all("modeling_llama.py" in remark.source for remark in backend.remarks)
+    assert_same_step(model, host.compile(model, fullgraph=True), training=True)
+    assert (matches(host.remarks, "rms_norm"), matches(host.remarks, "swiglu")) == (3, 1)
+    assert all("modeling_llama.py" in remark.source for remark in host.remarks)
 
 
 def test_llamas_layers_train_through_inductor_with_dynamic_shapes():

@@ -7,12 +7,16 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 from fxgraft import Pass
-from support.graphs import plugin
-from support.patterns import PreGrad, check_against_eager, norm_rules, rms_norm
+from fxgraft.testing import Host, check_rewrite, plugin
+from support.patterns import PreGrad, check_against_eager, matches, norm_rules, rms_norm, serving
 
 
 def norm(x, w):
     return rms_norm(x, w, 1e-5)
+
+
+def norm_host():
+    return Host(serving(norm_rules()))
 
 
 class Reversed(torch.autograd.Function):
@@ -98,20 +102,18 @@ def with_data_dependent_size(x, w):
 )
 def test_values_and_gradients_are_eagers(model, sites, dynamic):
     inputs = [torch.randn(shape, requires_grad=True) for shape in ((3, 5, 8), 8)]
-    loose = {"atol": 0.1, "rtol": 0.05} if model is with_autocast else {}
-    backend = PreGrad(norm_rules(), aot=True)
+    tolerance = None if model is with_autocast else 1e-5
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
-        check_against_eager(model, backend, *inputs, dynamic=dynamic, **loose)
-    assert backend.matches == sites
-    assert {remark.status for remark in backend.remarks} == {"applied"}, backend.why_not
+        remarks = check_rewrite(norm_host(), model, *inputs, dynamic=dynamic, tolerance=tolerance)
+    assert matches(remarks) == sites
+    assert {remark.status for remark in remarks} == {"applied"}, remarks
 
 
 def test_autocast_around_the_compiled_call_holds():
-    backend = PreGrad(norm_rules(), aot=True)
     with torch.autocast("cpu", torch.bfloat16):
         inputs = torch.randn(3, 8), torch.randn(8)
-        check_against_eager(lambda x, w: F.linear(norm(x, w), x), backend, *inputs)
-    assert backend.matches == 1
+        host = check_against_eager(lambda x, w: F.linear(norm(x, w), x), norm_host(), *inputs)
+    assert matches(host.remarks) == 1
 
 
 def test_a_match_never_spans_a_switch_of_grad_mode():
@@ -126,18 +128,18 @@ def test_a_match_never_spans_a_switch_of_grad_mode():
 
 def test_inference_mode_matches():
     with torch.inference_mode():
-        backend = PreGrad(norm_rules(), aot=True)
-        assert check_against_eager(norm, backend, torch.randn(3, 8), torch.randn(8)).matches == 1
+        inputs = torch.randn(3, 8), torch.randn(8)
+        assert matches(check_rewrite(norm_host(), norm, *inputs, tolerance=1e-5)) == 1
 
 
 def test_subclasses_are_left_alone_beside_plain_tensors_that_match():
     def model(pair, x, w):
         return norm(pair, norm(x, w))
 
-    backend, (a, b, x, w) = PreGrad(norm_rules(), aot=True), (torch.randn(8) for _ in range(4))
-    result = backend.compile(model)(TwoTensor(a, b), x, w)
+    host, (a, b, x, w) = norm_host(), (torch.randn(8) for _ in range(4))
+    result = host.compile(model, fullgraph=True)(TwoTensor(a, b), x, w)
     torch.testing.assert_close((result.a, result.b), (model(a, x, w), model(b, x, w)))
-    assert backend.matches == 1
+    assert matches(host.remarks) == 1
 
 
 def test_code_that_does_not_match_keeps_its_spelling():

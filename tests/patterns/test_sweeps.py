@@ -7,10 +7,11 @@ import torch
 
 import fxgraft
 from fxgraft import Arg, CallFunction, PatternSet, Refuse
-from fxgraft.host.host import Host
+from fxgraft.host import host as real
 from fxgraft.host.pipeline import Pipeline
 from fxgraft.inductor import matmuls
-from support.graphs import plugin, run_stage, trace
+from fxgraft.testing import Host, plugin
+from support.graphs import trace
 from support.patterns import (
     PreGrad,
     check_against_eager,
@@ -30,10 +31,10 @@ def chain(*ops):
     return CallFunction(ops[0], chain(*ops[1:]) if ops[1:] else Arg())
 
 
-def sweep(fn, *sets, inputs=(X,), **options):
+def sweep(fn, *sets, inputs=(X,), stage="post_grad", **options):
     gm = trace(fn, *inputs)
     plugins = [serving(rules, f"p{index}") for index, rules in enumerate(sets)]
-    return gm, run_stage(gm, *plugins, **options)
+    return gm, Host(*plugins, options=options).run(gm, stage)
 
 
 def test_sweeps_go_in_order_then_later_nodes_first_then_rules_as_defined():
@@ -116,7 +117,9 @@ def test_a_bad_replacement_is_rejected_naming_the_plugin(replacement, expected, 
     bad.replace(chain(aten.cos), stage=stage)(lambda x: x * 0)
     good = one_rule(chain(aten.exp, aten.log), torch.clone, stage=stage)
     with pytest.warns(fxgraft.PluginWarning, match=f"p0 failed.*'bad'.*{expected}"):
-        gm, remarks = sweep(lambda x: x.neg().neg().cos().log().exp(), bad, good, stage=stage)
+        gm, remarks = sweep(
+            lambda x: x.neg().neg().cos().log().exp(), bad, good, stage=stage, on_error="warn"
+        )
     assert [(r.plugin, r.status) for r in remarks] == [("p0", "failed"), ("p1", "applied")]
     torch.testing.assert_close(gm(X), X.cos())
 
@@ -126,7 +129,7 @@ def test_a_replacement_that_returns_its_input_leaves_its_metadata_alone():
     source, *_ = gm.graph.nodes
     source.meta["stack_trace"] = "its own"
     before = dict(source.meta)
-    run_stage(gm, serving(one_rule(chain(aten.neg, aten.neg), lambda x: x)))
+    Host(serving(one_rule(chain(aten.neg, aten.neg), lambda x: x))).run(gm)
     assert [node.op for node in gm.graph.nodes] == ["placeholder", "call_function", "output"]
     assert source.meta.keys() == before.keys()
     assert all(source.meta[key] is before[key] for key in before)
@@ -163,7 +166,7 @@ def test_a_hook_may_build_its_own_answers_and_a_refusal_ends_the_chain():
 
     gm = trace(lambda x: x.sin().cos(), X)
     later = serving(one_rule(chain(aten.cos), torch.exp), "z")
-    remarks = run_stage(gm, plugin("own", match_pattern=match_pattern), later)
+    remarks = Host(plugin("own", match_pattern=match_pattern), later).run(gm)
     torch.testing.assert_close(gm(X), X.tanh().cos())
     assert [r.message for r in remarks if r.plugin == "own"] == [
         "tanh: 1 match, 1 node replaced",
@@ -175,7 +178,7 @@ def test_a_hook_may_build_its_own_answers_and_a_refusal_ends_the_chain():
 def test_an_answer_of_the_wrong_kind_fails_the_plugin(answer):
     with pytest.raises(fxgraft.PluginError, match=f"wrong.*returned {answer!r}"):
         hook = plugin("wrong", match_pattern=lambda node: answer)
-        run_stage(trace(torch.sin, X), hook, on_error="raise")
+        Host(hook).run(trace(torch.sin, X))
 
 
 def test_a_required_pattern_that_misses_stops_the_compile():
@@ -243,7 +246,9 @@ def test_a_lowering_that_fails_gives_way_to_the_ops_that_it_matched(
 
 def test_only_rules_for_pre_grad_cost_a_retrace():
     def retraces(*plugins):
-        return bool(Pipeline(Host({"only": ["patterns"], "plugins": plugins})).steps["pre_grad"])
+        return bool(
+            Pipeline(real.Host({"only": ["patterns"], "plugins": plugins})).steps["pre_grad"]
+        )
 
     class Holder:
         def __init__(self, rules):

@@ -4,11 +4,12 @@ import pytest
 import torch
 from torch.fx import Graph, GraphModule
 
+from fxgraft.testing import Host
 from fxgraft_patterns.tidy import reorder_for_locality
-from support.graphs import run_stage, trace
+from support.graphs import trace
 
 aten = torch.ops.aten
-REORDER = {"only": ["patterns"], "patterns.reorder_for_locality": True}
+REORDER = {"patterns.reorder_for_locality": True}
 
 
 def ops(gm):
@@ -18,7 +19,7 @@ def ops(gm):
 
 def reordered(fn, *inputs):
     gm = trace(fn, *inputs)
-    run_stage(gm, **REORDER)
+    Host("patterns", options=REORDER).run(gm)
     return gm
 
 
@@ -54,7 +55,7 @@ def test_random_ops_and_collectives_keep_their_order_and_are_not_crossed(barrier
 
     gm = trace(model, torch.ones(2))
     before = [node.name for node in gm.graph.nodes]
-    run_stage(gm, **REORDER)
+    Host("patterns", options=REORDER).run(gm)
     assert [node.name for node in gm.graph.nodes] == before
 
 
@@ -89,5 +90,5 @@ def test_dead_code_goes_before_the_sweeps_but_effects_stay():
         return product + c
 
     gm = trace(model, torch.ones(20, 20), torch.ones(20, 20))
-    run_stage(gm, **{"only": ["patterns"], "patterns.remove_dead_code": True})
+    Host("patterns", options={"patterns.remove_dead_code": True}).run(gm)
     assert ops(gm) == ["rand_like", "add_", "addmm"]

@@ -4,17 +4,23 @@ import pytest
 import torch
 
 import fxgraft
+from fxgraft.testing import Host, check_rewrite
 from support.patterns import (
     PreGrad,
     check_against_eager,
     fused_norm,
     fused_op,
+    matches,
     norm_calls,
     norm_example,
     norm_rules,
     one_rule,
     rms_norm,
+    serving,
+    why_not,
 )
+
+TIGHT = {"tolerance": 1e-5}
 
 
 def add_norm(x, residual, weight, eps):
@@ -79,9 +85,9 @@ def test_a_fixed_number_matches_a_dynamic_attribute_only_while_they_agree():
     )
     model, (x, w), backend = Norm(0.5), tensors((3, 8), 8), PreGrad(rules)
     compiled = backend.compile(model, dynamic=True)
-    for model.eps, matches in ((0.5, 1), (2.0, 0)):
+    for model.eps, count in ((0.5, 1), (2.0, 0)):
         torch.testing.assert_close(compiled(x, w), model(x, w))
-        assert backend.matches == matches
+        assert backend.matches == count
 
 
 def test_a_parameter_is_told_from_a_constant_of_the_same_value():
@@ -111,7 +117,7 @@ def test_a_residual_does_not_hide_the_match_and_the_ops_own_backward_runs():
 
     rules = one_rule(lambda x: x.sin().cos(), Tripled.apply, example=tensors(4))
     [x] = tensors((2, 3), grad=True)
-    result = PreGrad(rules, aot=True).compile(lambda x: x + x.sin().cos())(x)
+    result = Host(serving(rules)).compile(lambda x: x + x.sin().cos(), fullgraph=True)(x)
     result.sum().backward()
     torch.testing.assert_close(result, x + x.sin().cos())
     torch.testing.assert_close(x.grad, torch.full_like(x, 4))
@@ -128,8 +134,8 @@ def test_residual_add_and_norm_match_as_one(dtype):
 
     inputs = tensors((3, 8), (3, 8), 8, grad=True, dtype=dtype)
     loose = {"atol": 0.1, "rtol": 0.1} if dtype is torch.bfloat16 else {}
-    backend = check_against_eager(model, PreGrad(add_norm_rules(), aot=True), *inputs, **loose)
-    assert backend.matches == 2, backend.remarks
+    host = check_against_eager(model, Host(serving(add_norm_rules())), *inputs, **loose)
+    assert matches(host.remarks) == 2, host.remarks
 
 
 def test_a_result_may_be_a_cast_off_the_main_path():
@@ -184,8 +190,7 @@ def test_a_site_that_is_left_out_is_reported_though_others_matched():
     assert "left out at another site: expected mean over the last dim" in backend.why_not
 
 
-@pytest.mark.parametrize("aot", [False, True])
-def test_a_pattern_over_a_custom_op_that_fills_a_buffer(aot):
+def test_a_pattern_over_a_custom_op_that_fills_a_buffer():
     def pattern(x, w, eps):
         out = torch.empty_like(x)
         norm_into(out, x, eps)
@@ -196,8 +201,9 @@ def test_a_pattern_over_a_custom_op_that_fills_a_buffer(aot):
     def model(x, w):
         return pattern(pattern(x, w, 1e-5), w, 0.1)
 
-    backend = check_against_eager(model, PreGrad(rules, aot=aot), *tensors((3, 8), 8))
+    backend = check_against_eager(model, PreGrad(rules), *tensors((3, 8), 8))
     assert backend.matches == 2 and "norm_into" not in backend.gm.code
+    assert matches(check_rewrite(Host(serving(rules)), model, *tensors((3, 8), 8), **TIGHT)) == 2
 
 
 def twice(total, x, scale):
@@ -216,8 +222,9 @@ def test_a_pattern_over_a_custom_op_that_changes_an_input():
         return before, total * 2
 
     rules = one_rule(twice, once, example=(*tensors(4, 4), 1.5))
-    backend = check_against_eager(model, PreGrad(rules, aot=True), *tensors(5, 5))
+    backend = check_against_eager(model, PreGrad(rules), *tensors(5, 5))
     assert backend.matches == 1 and backend.gm.code.count("accumulate.default") == 1
+    assert matches(check_rewrite(Host(serving(rules)), model, *tensors(5, 5), **TIGHT)) == 1
 
 
 def test_a_pattern_may_return_the_input_that_it_changes():
@@ -297,10 +304,10 @@ def test_a_result_keeps_the_strides_that_a_later_view_needs():
 def test_an_op_with_no_backward_serves_inference_and_is_declined_in_training():
     rules = one_rule(rms_norm, lambda *args: no_backward(*args), example=norm_example)
     for grad in (False, True):
-        backend = PreGrad(rules, aot=True)
-        check_against_eager(Norm(1e-5), backend, *tensors((3, 8), 8, grad=grad))
-        assert backend.matches == (not grad)
-    assert "has no backward" in backend.why_not
+        host = Host(serving(rules))
+        check_against_eager(Norm(1e-5), host, *tensors((3, 8), 8, grad=grad))
+        assert matches(host.remarks) == (not grad)
+    assert "has no backward" in why_not(host.remarks)
 
 
 def test_an_op_whose_backward_needs_what_is_later_overwritten_is_declined():
@@ -310,8 +317,8 @@ def test_an_op_whose_backward_needs_what_is_later_overwritten_is_declined():
         return y, h, x.add_(1)
 
     inputs = tensors((3, 8), (3, 8), 8, grad=True)
-    backend = check_against_eager(model, PreGrad(add_norm_rules(), aot=True), *inputs)
-    assert "later changes in place" in backend.why_not
+    host = check_against_eager(model, Host(serving(add_norm_rules())), *inputs)
+    assert "later changes in place" in why_not(host.remarks)
 
 
 def test_a_replacement_that_returns_its_input_does_not_make_the_result_an_alias():
@@ -325,13 +332,14 @@ def test_a_replacement_may_compute_with_dynamic_sizes():
         rows = x.reshape(x.shape[0] * x.shape[1], x.shape[2])
         return fused_norm(rows, w, eps).view(x.shape)
 
-    backend = PreGrad(one_rule(rms_norm, replacement, example=norm_example), aot=True)
-    compiled = backend.compile(lambda x, w: rms_norm(x, w, 1e-5), dynamic=True)
+    host = Host(serving(one_rule(rms_norm, replacement, example=norm_example)))
+    compiled = host.compile(lambda x, w: rms_norm(x, w, 1e-5), dynamic=True, fullgraph=True)
+    norm_calls.clear()
     for shape in ((3, 5, 8), (4, 7, 8)):
         x, w = tensors(shape, 8)
         with torch.compiler.set_stance("default" if shape[0] == 3 else "fail_on_recompile"):
             torch.testing.assert_close(compiled(x, w), rms_norm(x, w, 1e-5))
-    assert "acme.rms_norm" in backend.gm.code
+    assert [call[0].shape for call in norm_calls] == [(15, 8), (28, 8)]
 
 
 @pytest.mark.parametrize(

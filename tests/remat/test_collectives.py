@@ -10,7 +10,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from support.tagged import backward, names, remat, tagged, trace
+from support.graphs import trace
+from support.tagged import backward, names, remat, tagged
 
 pytestmark = pytest.mark.skipif(not dist.is_available(), reason="needs torch.distributed")
 

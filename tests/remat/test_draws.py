@@ -6,8 +6,9 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint
 
 import fxgraft
-from support.graphs import plugin
-from support.tagged import aten, backward, copies, remat, tagged, trace
+from fxgraft.testing import plugin
+from support.graphs import trace
+from support.tagged import aten, backward, copies, remat, tagged
 
 X = torch.rand(96, 64)
 STRICT = {"remat.strict": True}

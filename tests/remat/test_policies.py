@@ -5,8 +5,9 @@ import torch
 from torch.utils.checkpoint import CheckpointPolicy
 
 import fxgraft
-from support.graphs import plugin
-from support.tagged import aten, backward, copies, inputs_of, remat, tagged, trace
+from fxgraft.testing import plugin
+from support.graphs import trace
+from support.tagged import aten, backward, copies, inputs_of, remat, tagged
 
 X = torch.linspace(1, 2, 6).reshape(2, 3)
 

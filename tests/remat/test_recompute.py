@@ -10,6 +10,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 import fxgraft
 from fxgraft.inductor.fakes import evaluate
+from support.graphs import trace
 from support.tagged import (
     backward,
     copies,
@@ -19,7 +20,6 @@ from support.tagged import (
     names,
     remat,
     tagged,
-    trace,
 )
 
 X = torch.linspace(-1, 1, 6).reshape(2, 3)

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import fxgraft
 from cases.whole_steps import Attention, Mlp, Stack, Transformer, gradients_step, training_step
 from fxgraft.measure import peak_memory
-from support.graphs import plugin
+from fxgraft.testing import plugin
 
 WIDTH = 32
 

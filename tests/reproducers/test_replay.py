@@ -13,8 +13,9 @@ from fxgraft import Pass
 from fxgraft.cli.main import main
 from fxgraft.explain.listing import lines
 from fxgraft.host.frozen import Freezer
+from fxgraft.testing import Host, plugin
 from support.boxed import no_codegen, step  # noqa: F401
-from support.graphs import plugin, run_stage, trace
+from support.graphs import trace
 
 SAMPLE = Path(__file__).parents[1] / "cases" / "formats" / "reproducer-1.json"
 X = torch.ones(4)
@@ -140,10 +141,15 @@ def raises(gm, ctx):
 NAMED = plugin("local", Pass("a", raises))
 
 
+def saving(folder, *plugins, reproducers=True):
+    options = {"on_error": "warn", "reproducers": reproducers, "reproducer_dir": folder}
+    return Host(*plugins, options=options)
+
+
 def test_a_plugin_with_no_name_to_import_is_supplied_by_hand(tmp_path, capsys):
     with pytest.warns(fxgraft.PluginWarning, match="--plugin MODULE:NAME"):
         unnamed = plugin("local", Pass("a", raises))
-        [remark] = run_stage(trace(torch.sin, X), unnamed, reproducer_dir=tmp_path)
+        [remark] = saving(tmp_path, unnamed).run(trace(torch.sin, X))
     assert main(["replay", remark.data["reproducer"]]) == 2
     assert "cannot be imported by name" in capsys.readouterr().err
     assert main(["replay", remark.data["reproducer"], "--plugin", f"{__name__}:NAMED"]) == 1
@@ -158,7 +164,7 @@ def test_a_hook_that_fails_inside_a_pass_saves_the_graph_from_before_the_pass(tm
     gm = trace(lambda x: x.sin(), X)
     plugins = plugin("asks", Pass("a", edit_then_ask)), plugin("b", propagate_scale=lambda: 1 / 0)
     with pytest.warns(fxgraft.PluginWarning):
-        remarks = run_stage(gm, *plugins, reproducer_dir=tmp_path)
+        remarks = saving(tmp_path, *plugins).run(gm)
     text = Path(remarks[0].data["reproducer"]).read_text()
     assert "aten.sin.default" in text and "aten.cos" not in text
     assert "aten.cos" in lines(Freezer()(gm))[1].text
@@ -167,7 +173,7 @@ def test_a_hook_that_fails_inside_a_pass_saves_the_graph_from_before_the_pass(tm
 def test_a_failure_to_import_replays(site, tmp_path, capsys):
     site.install("broken", "import no_such_module")
     with pytest.warns(fxgraft.PluginWarning):
-        [remark] = run_stage(trace(torch.sin, X), only=["broken"], reproducer_dir=tmp_path)
+        [remark] = saving(tmp_path, "broken").run(trace(torch.sin, X))
     assert main(["replay", remark.data["reproducer"]]) == 1
     assert "no_such_module" in capsys.readouterr().err
 
@@ -176,7 +182,7 @@ def test_a_folder_that_cannot_be_written_costs_only_the_reproducer(tmp_path):
     (tmp_path / "file").touch()  # permissions would not stop root
     gm = trace(lambda x: x.sin(), X)
     with pytest.warns(fxgraft.PluginWarning, match="No reproducer could be saved") as warned:
-        [remark] = run_stage(gm, NAMED, reproducer_dir=tmp_path / "file" / "below")
+        [remark] = saving(tmp_path / "file" / "below", NAMED).run(gm)
     assert len(warned) == 1 and remark.status == "failed"
     torch.testing.assert_close(gm(X), X.sin())
 
@@ -185,7 +191,7 @@ def test_a_folder_that_cannot_be_written_costs_only_the_reproducer(tmp_path):
 @pytest.mark.parametrize(("wanted", "files"), [(True, 1), (False, 0)])
 def test_a_repeated_failure_is_one_file_or_none(tmp_path, wanted, files):
     for _ in range(2):
-        run_stage(trace(torch.sin, X), NAMED, reproducer_dir=tmp_path, reproducers=wanted)
+        saving(tmp_path, NAMED, reproducers=wanted).run(trace(torch.sin, X))
     assert len(list(tmp_path.iterdir())) == files
 
 

@@ -10,17 +10,10 @@ import torch
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.testing._internal.two_tensor import TwoTensor
 
+from fxgraft.testing import Host, check_wrapper_spec
+from fxgraft.testing.reference import reference_flatten, reference_rebuild, reference_wrapper
 from fxgraft.wrappers import Frozen, Opaque, Plain, Spec, Subclass
-from support.subclasses import (
-    Named,
-    assert_same,
-    generated,
-    reference_flatten,
-    reference_rebuild,
-    reference_wrapper,
-    two,
-    two_layout,
-)
+from support.subclasses import Named, generated, two, two_layout
 
 NAMES = [
     "a",
@@ -228,7 +221,8 @@ def test_no_local_keeps_an_input_alive():
 def test_attribute_names_stay_data():
     value = Named({name: torch.randn(2) for name in NAMES})
     layout = Subclass(type=Named, parts=dict.fromkeys(NAMES, Plain()), size=(2,), stride=(1,))
-    assert_same(forward([layout], [layout])([value]), [value])
+    parts = [getattr(value, name) for name in NAMES]
+    check_wrapper_spec(Host("subclass"), Spec("forward", (layout,), (layout,)), [value], parts)
 
 
 class Child(TwoTensor):
@@ -309,6 +303,7 @@ def test_a_frozen_input_is_one_none(given):
 def test_the_backward_unwrap_is_the_identity():
     saved = (two(2), 3, None)
     assert generated(Spec("unwrap"))(saved) == list(saved)
+    check_wrapper_spec(Host("subclass"), Spec("unwrap"), saved)
 
 
 def test_gradients_may_all_be_none():

@@ -10,9 +10,10 @@ from torch.testing._internal.two_tensor import TwoTensor
 import fxgraft
 from fxgraft.host.host import Host
 from fxgraft.host.wrappers import generate
+from fxgraft.testing import check_wrapper, plugin
+from fxgraft.testing.reference import reference_wrapper
 from fxgraft.wrappers import Plain, Source, Spec, Subclass
-from support.graphs import plugin
-from support.subclasses import Named, assert_same, generated, reference_wrapper, two, two_layout
+from support.subclasses import Named, assert_same, generated, two, two_layout
 
 SPEC = Spec("forward", (two_layout(),), (two_layout(),))
 has_backward_seam = torch.__version__ >= "2.13"
@@ -45,6 +46,14 @@ def two_tensor_code(spec):
 
 
 FAST_TWO = plugin("fast_two", codegen_wrapper=two_tensor_code)
+
+
+def test_the_built_ins_wrappers_agree_with_the_reference_loop_forward_and_backward(fxgraft_host):
+    def fn(x, plain):
+        return (x * plain).sin(), plain.cos()
+
+    x, plain = two(3, 4, depth=2).requires_grad_(), torch.randn(4)
+    check_wrapper(fxgraft_host("subclass"), fn, x, plain)
 
 
 def test_a_plugin_takes_over_its_own_type_and_leaves_the_rest(ran, report):

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.testing._internal.two_tensor import TwoTensor
 
 from fxgraft.inductor.backend import backend
-from support.graphs import plugin
+from fxgraft.testing import plugin
 from support.subclasses import Named, assert_same, two
 
 FORWARD = {"subclass forward"}

@@ -16,8 +16,8 @@ from fxgraft.host.host import Host
 from fxgraft.inductor import scopes
 from fxgraft.inductor.subclass_layouts import forward_spec
 from fxgraft.inductor.subclass_outputs import complete_outputs
+from fxgraft.testing import plugin
 from fxgraft.wrappers import Plain, Spec
-from support.graphs import plugin
 from support.subclasses import assert_same, two, two_layout
 
 Wrapper = runtime_wrappers.AOTDispatchSubclassWrapper

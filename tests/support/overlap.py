@@ -7,30 +7,26 @@ from torch._inductor.utils import run_and_get_code
 from torch._subclasses import FakeTensorMode
 
 import fxgraft
-from fxgraft.host.context import Site
-from fxgraft.host.host import Host
 from fxgraft.inductor.pinning import fence
-from support.graphs import run_stage
+from fxgraft.testing import Host
 
-SITE = Site("schedule", "inference")
 _CALL = re.compile(
     r"_c10d_functional\.(all_gather|reduce_scatter|all_reduce|all_to_all|wait)\w*\.default\("
     r"|extern_kernels\.(\w+)\(|\b(cpp_fused\w*?)_\d+\("
 )
 
 
-def _options(options):
-    return {"only": ["overlap"]} | {f"overlap.{name}": value for name, value in options.items()}
+def _host(plugins, options):
+    return Host("overlap", *plugins, options={"overlap": options})
 
 
 def detect(gm, **options):
-    host = Host(_options(options) | {"on_error": "raise"})
-    return host.ask("detect_regions", SITE, {"gm": gm}).value
+    return _host((), options).ask("detect_regions", gm=gm)
 
 
 def schedule(gm, *plugins, phase="inference", **options):
     """Run the schedule stage on ``gm``, and return the remarks."""
-    return run_stage(gm, *plugins, stage="schedule", phase=phase, **_options(options))
+    return _host(plugins, options).run(gm, "schedule", phase)
 
 
 def ops_of(nodes):

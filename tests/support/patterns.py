@@ -1,16 +1,16 @@
 """Runs rule sets on graphs and on captured functions, with no C++ compiler."""
 
-import copy
+from functools import partial
 
 import torch
 import torch.nn.functional as F
-from torch._dynamo.backends.debugging import aot_eager
 
 import fxgraft
 from fxgraft.host.host import Host
 from fxgraft.host.pipeline import Pipeline
 from fxgraft.inductor.retrace import run_pre_grad
-from support.graphs import plugin
+from fxgraft.testing import plugin
+from fxgraft.testing.outcomes import outcome
 
 
 def rms_norm(x, weight, eps):
@@ -77,23 +77,25 @@ def serving(rules, name="acme"):
 
 
 class PreGrad:
-    """A ``torch.compile`` backend that runs the pre_grad stage, then the graph in eager mode."""
+    """A ``torch.compile`` backend that runs the pre_grad stage, then the graph in eager mode.
 
-    def __init__(self, *plugins, aot=False, **options):
+    Unlike the kit's host it stops before autograd, and keeps Dynamo's graph for a test to read.
+    """
+
+    def __init__(self, *plugins, **options):
         plugins = [serving(p) if isinstance(p, fxgraft.PatternSet) else p for p in plugins]
         self.options = {"only": [], "plugins": plugins} | options
-        self.aot = aot
 
     def __call__(self, gm, inputs):
         host = Host(self.options)
         self.captured = gm.code
         run_pre_grad(Pipeline(host), gm)
         self.gm, self.remarks = gm, host.journal.remarks
-        return aot_eager(gm, inputs) if self.aot else gm.forward
+        return gm.forward
 
     def compile(self, fn, **kwargs):
         torch.compiler.reset()
-        return torch.compile(fn, backend=self, fullgraph=True, **kwargs)
+        return torch.compile(fn, backend=self, **{"fullgraph": True} | kwargs)
 
     @property
     def matches(self):
@@ -101,8 +103,12 @@ class PreGrad:
 
     @property
     def why_not(self):
-        [remark] = [remark for remark in self.remarks if remark.status == "declined"]
-        return remark.message
+        return why_not(self.remarks)
+
+
+def why_not(remarks):
+    [remark] = [remark for remark in remarks if remark.status == "declined"]
+    return remark.message
 
 
 def matches(remarks, pattern=None):
@@ -111,16 +117,7 @@ def matches(remarks, pattern=None):
 
 
 def check_against_eager(fn, backend, *inputs, dynamic=False, **tolerance):
-    """Compare results, gradients and the inputs afterwards, and return the backend."""
-    outcomes = []
-    for run in (fn, backend.compile(fn, dynamic=dynamic)):
-        torch.manual_seed(1)
-        given = copy.deepcopy(inputs)
-        result = run(*given)
-        outputs = result if isinstance(result, tuple) else (result,)
-        if ends := [out.float().sin().sum() for out in outputs if out.requires_grad]:
-            sum(ends).backward()
-        tensors = list(filter(torch.is_tensor, given))
-        outcomes.append((outputs, tensors, [t.grad for t in tensors]))
-    torch.testing.assert_close(*outcomes, **tolerance)
+    """Like ``check_rewrite``, but nothing need match. Returns the ``PreGrad`` or the host."""
+    compiled = outcome(fn, inputs, partial(backend.compile, dynamic=dynamic, fullgraph=True))
+    torch.testing.assert_close(compiled, outcome(fn, inputs), **tolerance)
     return backend

@@ -1,4 +1,4 @@
-"""Tensor subclasses, layouts and a reference wrapper, for the tests and the benchmark."""
+"""Tensor subclasses, layouts and the kit's reference loop, for the tests and the benchmark."""
 
 import torch
 from torch.testing._internal.two_tensor import TwoTensor
@@ -6,59 +6,8 @@ from torch.utils._pytree import tree_map_only
 
 from fxgraft.host.host import Host
 from fxgraft.host.wrappers import generate
-from fxgraft.wrappers import Frozen, Plain, Subclass, wait
-
-
-def reference_flatten(layout, value, flat):
-    if isinstance(layout, Frozen):
-        flat.append(None)
-        return
-    if isinstance(layout, Subclass):
-        if type(value) is not layout.type:
-            raise TypeError(type(value))
-        for name, part in layout.parts.items():
-            reference_flatten(part, getattr(value, name), flat)
-        for dim, size in enumerate(layout.size):
-            if size is None:
-                flat.append(value.size(dim))
-        for dim, stride in enumerate(layout.stride):
-            if stride is None:
-                flat.append(value.stride(dim))
-    elif isinstance(layout, Plain):
-        flat.append(wait(value) if layout.wait else value)
-        for dim in layout.symbolic_sizes:
-            flat.append(value.size(dim))
-        for dim in layout.symbolic_strides:
-            flat.append(value.stride(dim))
-    else:
-        flat.append(value)
-
-
-def reference_rebuild(layout, values):
-    if isinstance(layout, Subclass):
-        parts = {name: reference_rebuild(part, values) for name, part in layout.parts.items()}
-        size = tuple(next(values) if n is None else n for n in layout.size)
-        stride = tuple(next(values) if n is None else n for n in layout.stride)
-        return layout.type.__tensor_unflatten__(parts, layout.metadata, size, stride)
-    value = next(values)
-    for _ in range(layout.width - 1):
-        next(values)
-    return value
-
-
-def reference_wrapper(spec, compiled_fn):
-    """The forward wrapper as a simple loop over the layouts."""
-
-    def forward(args):
-        flat = []
-        for layout, value in zip(spec.inputs, args):
-            reference_flatten(layout, value, flat)
-        flat += args[len(spec.inputs) :]
-        args.clear()
-        values = iter(compiled_fn(flat))
-        return (*[reference_rebuild(layout, values) for layout in spec.outputs], *values)
-
-    return forward
+from fxgraft.testing.reference import reference_flatten, reference_wrapper  # noqa: F401
+from fxgraft.wrappers import Plain, Subclass
 
 
 def generated(spec, compiled_fn=None, plugins=()):

@@ -5,10 +5,10 @@ import contextlib
 import torch
 from torch._subclasses import FakeTensorMode
 from torch.fx import Graph, GraphModule
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils.checkpoint import CheckpointPolicy
 
-from support.graphs import run_stage
+from fxgraft.testing import Host
 
 aten = torch.ops.aten
 
@@ -29,10 +29,6 @@ def tagged(checkpoint=0, policy=CheckpointPolicy.PREFER_RECOMPUTE):
 
 def backward():
     return marked(autograd_backward=True)
-
-
-def trace(fn, *inputs):
-    return make_fx(fn, tracing_mode="fake")(*inputs)
 
 
 def long_step(size, per_checkpoint=10):
@@ -59,11 +55,9 @@ def long_step(size, per_checkpoint=10):
     return GraphModule(torch.nn.Module(), graph)
 
 
-def remat(gm, *plugins, stage="joint", **options):
+def remat(gm, *plugins, stage="joint", phase="inference", **options):
     """Run one stage of the remat plugin on ``gm``, and return the remarks."""
-    return run_stage(
-        gm, *plugins, stage=stage, **{"only": ["remat"], "on_error": "raise"} | options
-    )
+    return Host("remat", *plugins, options=options).run(gm, stage, phase)
 
 
 def names(gm):

@@ -13,8 +13,9 @@ from torch.testing._internal.two_tensor import TwoTensor
 import fxgraft
 from cases.loss_heads import HEADS, TRAPS
 from fxgraft import Pass
+from fxgraft.testing import plugin
 from support.boxed import no_codegen, step  # noqa: F401
-from support.graphs import plugin, retarget
+from support.graphs import retarget
 
 aten = torch.ops.aten
 CHUNKED = {"verify": True, "chunking.chunk_bytes": 32768}

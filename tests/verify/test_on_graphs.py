@@ -9,9 +9,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fxgraft
 from fxgraft import Pass
-from support.graphs import plugin, retarget, run_stage, trace
+from fxgraft.testing import Host, plugin
+from support.graphs import retarget, trace
 
 aten = torch.ops.aten
+VERIFY = {"verify": True, "on_error": "warn"}
 X = torch.linspace(-1, 1, 64).view(8, 8)
 
 
@@ -30,7 +32,7 @@ def becomes(fn, *inputs):
 def verified(old, new, *inputs):
     gm = trace(old, *inputs)
     swap = plugin("swap", Pass("a", becomes(new, *inputs)))
-    return gm, run_stage(gm, swap, verify=True, reproducers=False)
+    return gm, Host(swap, options=VERIFY).run(gm)
 
 
 @torch.library.custom_op("verify_tests::unsteady", mutates_args=())
@@ -112,7 +114,7 @@ def test_the_size_of_the_error_is_given():
 
 def test_a_wrong_change_stands_without_the_option():
     swap = plugin("swap", Pass("a", retarget(aten.sin.default, aten.cos.default)))
-    assert [r.status for r in run_stage(trace(lambda x: x.sin(), X), swap)] == ["applied"]
+    assert [r.status for r in Host(swap).run(trace(lambda x: x.sin(), X))] == ["applied"]
 
 
 def test_generated_indices_are_valid_and_differ():
@@ -148,7 +150,7 @@ def test_a_lowering_is_compiled_and_checked(op, status):
 
     lowering._inductor_lowering_function = True
     lowers = plugin("lowers", Pass("a", retarget(aten.sin.default, lowering)))
-    remarks = run_stage(trace(lambda x: x.sin() + 1, X), lowers, verify=True)
+    remarks = Host(lowers, options=VERIFY).run(trace(lambda x: x.sin() + 1, X))
     assert [remark.status for remark in remarks] == [status]
 
 

@@ -6,8 +6,9 @@ import torch
 import fxgraft
 from fxgraft import Arg, CallFunction
 from fxgraft.cli.main import main
+from fxgraft.testing import Host
 from support.boxed import no_codegen, step  # noqa: F401
-from support.graphs import run_stage, trace
+from support.graphs import trace
 from support.patterns import fused_norm, norm_example, norm_rules, rms_norm, serving
 
 aten = torch.ops.aten
@@ -80,7 +81,9 @@ def test_a_wrong_lowering_is_named_and_the_built_ins_stand():
 
     gm = trace(lambda a, b: (a @ b + b @ a).sin(), torch.ones(4, 4), torch.ones(4, 4))
     with pytest.warns(fxgraft.PluginWarning, match="the pattern 'cosine' was rolled back"):
-        remarks = run_stage(gm, serving(rules), only=["patterns"], verify=True)
+        remarks = Host(
+            serving(rules), "patterns", options={"verify": True, "on_error": "warn"}
+        ).run(gm)
     assert [(r.plugin, r.status) for r in remarks] == [("acme", "failed"), ("patterns", "applied")]
 
 
