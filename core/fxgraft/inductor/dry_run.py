@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 from fxgraft.host.host import Host
 from fxgraft.inductor.backend import Compile
 from fxgraft.inductor.config import config_patches
-from fxgraft.inductor.eager import compile_lowering, inside_compile
+from fxgraft.inductor.eager import SEEDED_DRAWS, compile_lowering, inside_compile
 
 
 class DryRun(Compile):
@@ -80,6 +80,8 @@ def interpret(gm: GraphModule, args: list[Any]) -> Any:
 
 class _Interpreter(Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if getattr(target, "namespace", None) == "prims" and target._opname in SEEDED_DRAWS:
+            return SEEDED_DRAWS[target._opname](*args, **kwargs)
         if not getattr(target, "_inductor_lowering_function", False):
             return super().call_function(target, args, kwargs)
         tensors = list(filter(torch.is_tensor, pytree.tree_leaves((args, kwargs))))

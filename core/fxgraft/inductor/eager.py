@@ -79,6 +79,25 @@ def borrowed_random_state(devices: Collection[torch.device]) -> Iterator[None]:
         yield
 
 
+def _seeded(seed: torch.Tensor) -> dict[str, Any]:
+    return {"generator": torch.Generator(seed.device).manual_seed(int(seed)), "device": seed.device}
+
+
+def _random(size: Any, seed: torch.Tensor, mode: str, **unused: Any) -> torch.Tensor:
+    return getattr(torch, mode)(size, dtype=torch.float32, **_seeded(seed))
+
+
+def _randint(low: int, high: int, size: Any, seed: torch.Tensor) -> torch.Tensor:
+    return torch.randint(low, high, size, **_seeded(seed))
+
+
+SEEDED_DRAWS: dict[str, Callable[..., torch.Tensor]] = {
+    "inductor_random": _random,
+    "inductor_randint": _randint,
+}
+"""By op name. torch's eager versions ignore the seed, so a copy of such a draw would draw anew."""
+
+
 def captured_value(description: Any, captured: Sequence[Any]) -> Any:
     """The input of Dynamo's graph, or the part of one, that AOTAutograd's descriptor names."""
     kind = type(description).__name__

@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 
 from fxgraft.errors import PluginError
 from fxgraft.host.frozen import Call, Frozen
-from fxgraft.inductor.eager import compile_lowering, is_subclass
+from fxgraft.inductor.eager import SEEDED_DRAWS, compile_lowering, is_subclass
 
 _FUNCTIONAL = ("_c10d_functional", "_c10d_functional_autograd", "c10d_functional")
 _COMMUNICATING = (*_FUNCTIONAL, "c10d", "_dtensor", "symm_mem", "torchrec", "fsdp")
@@ -126,21 +126,9 @@ def _zeroed(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _seeded(seed: Tensor) -> dict[str, Any]:
-    """torch's eager version of a seeded draw ignores the seed, so a copy would draw anew."""
-    return {"generator": torch.Generator(seed.device).manual_seed(int(seed)), "device": seed.device}
-
-
-def _random(size: Any, seed: Tensor, mode: str, **unused: Any) -> Tensor:
-    return getattr(torch, mode)(size, dtype=torch.float32, **_seeded(seed))
-
-
 # In eager mode the higher-order ops would trace their bodies again.
 _REPLACED: dict[str, Callable[..., Any]] = {
-    "inductor_random": _random,
-    "inductor_randint": lambda low, high, size, seed: torch.randint(
-        low, high, size, **_seeded(seed)
-    ),
+    **SEEDED_DRAWS,
     "cond": lambda test, yes, no, operands: (yes if test else no).forward(*operands),
     "invoke_subgraph": lambda body, _, *operands: body.forward(*operands),
     "tag_activation_checkpoint": lambda body, *operands, **options: body.forward(*operands),
