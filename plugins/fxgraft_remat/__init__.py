@@ -32,7 +32,14 @@ def plugin_options() -> type:
 def graph_passes() -> list[fxgraft.Pass]:
     return [
         # A pattern puts its result where its last node stood, so the order must be right first.
-        fxgraft.Pass("remat_order", order.restore, stage="post_grad", before=("patterns",)),
+        # Reordering for locality sinks the weight gradients, which is what this pass undoes.
+        fxgraft.Pass(
+            "remat_order",
+            order.restore,
+            stage="post_grad",
+            before=("match_pattern",),
+            after=("reorder_for_locality",),
+        ),
         fxgraft.Pass("remat_pins", pins.pin, stage="schedule", after=("overlap",)),
     ]
 
