@@ -11,6 +11,8 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.utils import _pytree as pytree
 
+from fxgraft.inductor.sizes import size_hint
+
 aten = torch.ops.aten
 _SHAPE_QUERIES = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset)
 _PRODUCTS = (
@@ -54,7 +56,7 @@ def size(node: Node) -> int:
 
 
 def _hint(length: Any) -> int:
-    hint = length if isinstance(length, int) else length.node.hint
+    hint = size_hint(length)
     return _UNKNOWN_SIZE if hint is None else hint
 
 

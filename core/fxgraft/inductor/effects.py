@@ -13,8 +13,8 @@ from torch.fx import GraphModule, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.node import _side_effectful_functions
 
-_FUNCTIONAL_COLLECTIVES = ("_c10d_functional", "_c10d_functional_autograd", "c10d_functional")
-_OTHER_COMMUNICATION = ("c10d", "symm_mem", "torchrec", "_dtensor", *_FUNCTIONAL_COLLECTIVES)
+FUNCTIONAL_COLLECTIVES = ("_c10d_functional", "_c10d_functional_autograd", "c10d_functional")
+COMMUNICATION = ("c10d", "symm_mem", "torchrec", "_dtensor", *FUNCTIONAL_COLLECTIVES)
 _KINDS = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all", "broadcast")
 _PURE_NAMESPACES = ("aten", "prims", "mkldnn", "mkl", "onednn", "quantized_decomposed")
 _SCALAR_MODULES = ("_operator", "math", "builtins")
@@ -81,7 +81,7 @@ def collective_kind(node: Node) -> str | None:
 
 @functools.cache
 def _kind(op: OpOverload) -> str | None:
-    if op.namespace not in _FUNCTIONAL_COLLECTIVES:
+    if op.namespace not in FUNCTIONAL_COLLECTIVES:
         return None
     if op._opname == "wait_tensor":
         return "wait"
@@ -181,7 +181,7 @@ def _op_effect(op: OpOverload) -> Effect:
         and str(argument.type) != "int"
         for argument in op._schema.arguments
     )
-    if op.namespace in _OTHER_COMMUNICATION or takes_group:
+    if op.namespace in COMMUNICATION or takes_group:
         return Effect.COMMUNICATES
     # A custom op may draw random numbers without saying so.
     is_pure = op.namespace in _PURE_NAMESPACES and op not in _side_effectful_functions

@@ -21,7 +21,7 @@ from fxgraft.inductor.effects import (
     launches_kernel,
     learns_a_size,
 )
-from fxgraft.inductor.sizes import size_hint
+from fxgraft.inductor.sizes import known_symbols, size_hint
 
 __all__ = [
     "aliased",
@@ -92,7 +92,7 @@ def guess_size(size: Any) -> int:
     if (hint := size_hint(size)) is not None:
         return int(hint)
     env, expr = size.node.shape_env, size.node.expr
-    known = env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val
+    known = known_symbols(env)
     values = {}
     for symbol in expr.free_symbols:
         bounds = env.var_to_range.get(symbol)
@@ -142,6 +142,13 @@ def group_size(collective: Node) -> int | None:
     if splits := named.get("output_split_sizes"):
         return len(splits)
     try:
-        return torch.distributed.distributed_c10d._resolve_process_group(named["group_name"]).size()
+        return ranks_in(named["group_name"])
     except (AttributeError, KeyError, RuntimeError, TypeError):
         return None
+
+
+def ranks_in(group: Any) -> int:
+    """The size of a process group, which a graph may give by its name."""
+    if isinstance(group, str):
+        group = torch.distributed.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
+    return group.size()

@@ -15,9 +15,14 @@ from fxgraft.inductor.fakes import evaluate
 __all__ = ["SizeNodes", "size_hint", "size_key"]
 
 
-def size_hint(size: Any) -> int | None:
-    """The size in the inputs that started this compile; None if it depends on their data."""
-    return size.node.hint if isinstance(size, torch.SymInt) else size
+def size_hint(size: Any) -> Any:
+    """The value of a size, float or bool in this compile's inputs; None if it depends on data."""
+    return size.node.hint if isinstance(size, torch.types.py_sym_types) else size
+
+
+def known_symbols(env: Any) -> Any:
+    """The value of each symbol of a ``ShapeEnv`` that does not depend on data."""
+    return env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val
 
 
 def size_key(size: Any) -> Any:

@@ -10,6 +10,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fxgraft.inductor.recording import SYMBOLIC
+from fxgraft.inductor.sizes import size_hint
 
 NUMBERS = (int, float, *SYMBOLIC)
 
@@ -44,4 +45,4 @@ def _equal_symbols(a: Any, b: Any) -> bool:
     symbol, other = (a, b) if isinstance(a, torch.SymFloat) else (b, a)
     if not isinstance(symbol, torch.SymFloat) or isinstance(other, SYMBOLIC):
         return False
-    return symbol.node.has_hint() and symbol.node.hint == other and bool(symbol == other)
+    return size_hint(symbol) == other and bool(symbol == other)

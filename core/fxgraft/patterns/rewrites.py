@@ -16,6 +16,7 @@ from fxgraft.errors import PluginError
 from fxgraft.inductor.fakes import MAY_WRITE, VERBATIM, evaluate, same_size, summary
 from fxgraft.inductor.modes import MODE, Mode, mode_of
 from fxgraft.inductor.recording import Recording, Untraceable, Writer, leaves, signature, tensors_in
+from fxgraft.inductor.sizes import size_hint
 from fxgraft.patterns import replacement_trace
 from fxgraft.patterns.effects import storages
 from fxgraft.patterns.match import REFUSED, Match, Miss
@@ -328,7 +329,7 @@ def _same_strides(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 def _restride(graph: Graph, node: Node, like: torch.Tensor) -> Node:
     """Lay the result out as the original's was: a ``view`` further on may depend on that."""
-    strides = [s if isinstance(s, int) else s.node.hint or 0 for s in like.stride()]
+    strides = [size_hint(stride) or 0 for stride in like.stride()]
     order = sorted(range(like.dim()), key=lambda dim: -strides[dim])
     dense = _add(graph, aten.contiguous.default, _add(graph, aten.permute.default, node, order))
     return _add(graph, aten.permute.default, dense, [order.index(d) for d in range(like.dim())])

@@ -49,8 +49,7 @@ class Encoder:
             return {"tensor": self._tensor(value)}
         if isinstance(value, _SYMBOLIC):
             self.symbols |= saving.symbol_hints(value)
-            hint = size_hint(value) if isinstance(value, torch.SymInt) else value.node.hint
-            return {"symbolic": [str(value.node.expr), self(hint)]}
+            return {"symbolic": [str(value.node.expr), self(size_hint(value))]}
         if isinstance(value, (torch.dtype, torch.layout, torch.memory_format)):
             return {"torch": str(value).removeprefix("torch.")}
         if isinstance(value, torch.device):

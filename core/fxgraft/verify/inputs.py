@@ -12,6 +12,7 @@ from torch._subclasses import FakeTensor
 from fxgraft.host.context import Site
 from fxgraft.host.frozen import Call, Frozen, Ref
 from fxgraft.inductor.eager import captured_value, inner_tensors
+from fxgraft.inductor.sizes import known_symbols, size_hint
 from fxgraft.verify import samples
 from fxgraft.verify.standins import Uncheckable
 
@@ -140,9 +141,9 @@ class _Sizes:
         if isinstance(like, _SYMBOLIC):
             if not isinstance(value, (int, float)):
                 return False
-            if like.node.expr.is_Symbol and like.node.hint is None:
+            if like.node.expr.is_Symbol and size_hint(like) is None:
                 self._known.setdefault(like.node.expr, value)
-            return like.node.hint in (None, value)
+            return size_hint(like) in (None, value)
         return like == value if isinstance(like, int) else like is None or type(like) is type(value)
 
     def of(self, value: Any) -> Any:
@@ -150,9 +151,8 @@ class _Sizes:
             return [self.of(item) for item in value]
         if not isinstance(value, _SYMBOLIC):
             return value
-        if value.node.hint is not None:
-            return value.node.hint
-        hints = getattr(value.node.shape_env, "backed_var_to_val", None)
-        expression = value.node.expr.xreplace(hints or value.node.shape_env.var_to_val)
+        if (hint := size_hint(value)) is not None:
+            return hint
+        expression = value.node.expr.xreplace(known_symbols(value.node.shape_env))
         symbols = {s: self._known.get(s, _UNKNOWN_SIZE) for s in expression.free_symbols}
         return value.node.pytype(expression.subs(symbols))

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fxgraft.host.frozen import Call, Frozen, Ref
 from fxgraft.inductor.eager import is_subclass
+from fxgraft.inductor.sizes import size_hint
 from fxgraft.verify.standins import op_name
 
 _KEEP_INDICES = {"view", "reshape", "unsqueeze", "squeeze", "expand", "permute", "slice", "clone"}
@@ -105,10 +106,7 @@ def generate(
 def known_scalars(graph: Frozen) -> dict[str, Any]:
     """Dynamo passes a Python number as a tensor, and a pass may rely on a guard on its value."""
     reads = (call for call in graph.calls if op_name(call) in ("item", "_local_scalar_dense"))
-    found = {
-        call.inputs()[0]: call.value.node.hint if hasattr(call.value, "node") else call.value
-        for call in reads
-    }
+    found = {call.inputs()[0]: size_hint(call.value) for call in reads}
     return {name: number for name, number in found.items() if number is not None}
 
 

@@ -13,9 +13,10 @@ from torch.utils import _pytree as pytree
 from fxgraft.errors import PluginError
 from fxgraft.host.frozen import Call, Frozen
 from fxgraft.inductor.eager import SEEDED_DRAWS, compile_lowering, is_subclass
+from fxgraft.inductor.effects import COMMUNICATION, FUNCTIONAL_COLLECTIVES
+from fxgraft.inductor.nodes import ranks_in
 
-_FUNCTIONAL = ("_c10d_functional", "_c10d_functional_autograd", "c10d_functional")
-_COMMUNICATING = (*_FUNCTIONAL, "c10d", "_dtensor", "symm_mem", "torchrec", "fsdp")
+_COMMUNICATING = (*COMMUNICATION, "fsdp")
 _TORCH = ("aten", "prims", "mkldnn", "mkl", "onednn", "inductor", "profiler", "higher_order")
 _EFFECTS = ("with_effects", "call_torchbind", "print", "_print", "resize_storage_bytes_")
 _UNINITIALISED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty")
@@ -138,11 +139,6 @@ _REPLACED: dict[str, Callable[..., Any]] = {
 # A collective gives what rank 0 would get if every rank held this rank's numbers.
 
 
-def _ranks(group: Any) -> int:
-    resolve = torch.distributed.distributed_c10d._resolve_process_group
-    return (resolve(group) if isinstance(group, str) else group).size()  # type: ignore[arg-type]
-
-
 def _reduce(x: Tensor, op: str, ranks: int) -> Tensor:
     if x.dtype != torch.bool and op.lower() in ("sum", "product"):
         return (x * ranks if op.lower() == "sum" else x**ranks).contiguous()
@@ -158,7 +154,7 @@ _COLLECTIVES: dict[str, Callable[..., Tensor]] = {
     "wait_tensor": lambda x: x,
     "_wrap_tensor_autograd": lambda x: x,
     "broadcast": lambda x, source, group: x.clone(),
-    "all_reduce": lambda x, op, group: _reduce(x, op, _ranks(group)),
+    "all_reduce": lambda x, op, group: _reduce(x, op, ranks_in(group)),
     "all_gather_into_tensor": lambda x, ranks, group: torch.cat([torch.atleast_1d(x)] * ranks),
     "reduce_scatter_tensor": lambda x, op, ranks, group: _reduce(x.chunk(ranks)[0], op, ranks),
     "all_to_all_single": _all_to_all,
@@ -168,7 +164,7 @@ _COLLECTIVES: dict[str, Callable[..., Tensor]] = {
 @functools.cache
 def _collective(namespace: str, name: str) -> Callable[..., Any]:
     plain = name.removesuffix("_").removesuffix("_coalesced")
-    if namespace not in _FUNCTIONAL[:2] or plain not in _COLLECTIVES:
+    if namespace not in FUNCTIONAL_COLLECTIVES[:2] or plain not in _COLLECTIVES:
         raise Uncheckable(f"the graph holds {namespace}.{name}, a collective with no stand-in")
 
     def collective(given: Any, *args: Any) -> Any:
