@@ -24,8 +24,9 @@ from fxgraft.host.host import PLUGIN_FAULTS, Host, call, check_answer
 from fxgraft.host.snapshot import Snapshot
 from fxgraft.host.source import first_source, source_of
 from fxgraft.inductor.fakes import BadGraph
+from fxgraft.patterns.lowering import Lowering
 from fxgraft.patterns.match import REFUSED, Miss
-from fxgraft.patterns.rewrites import Lowering, Rewrite
+from fxgraft.patterns.rewrites import Rewrite
 from fxgraft.patterns.rules import PatternSet, Rule
 from fxgraft.patterns.search import SWEEPS, Search
 from fxgraft.verify.verifier import Mismatch

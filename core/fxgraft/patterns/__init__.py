@@ -1,8 +1,9 @@
 """The pattern matcher: write a pattern once, and it matches everywhere or says why not."""
 
 from fxgraft.patterns.effects import written_by
+from fxgraft.patterns.lowering import Lowering
 from fxgraft.patterns.match import Match, Miss
-from fxgraft.patterns.rewrites import Lowering, Replacement
+from fxgraft.patterns.replacement import Replacement
 from fxgraft.patterns.rules import PatternSet
 from fxgraft.patterns.structural import Arg, CallFunction, KeywordArg, ListOf
 

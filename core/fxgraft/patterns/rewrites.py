@@ -1,33 +1,26 @@
-"""The two answers to ``match_pattern``. Each is checked in full before the graph is edited."""
+"""What the answers to ``match_pattern`` share. Each is checked in full, then edits the graph."""
 
 from __future__ import annotations
 
 import contextlib
-import itertools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node, map_arg
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx import Node
 
 from fxgraft.errors import PluginError
-from fxgraft.inductor.fakes import MAY_WRITE, VERBATIM, evaluate, same_size, summary
-from fxgraft.inductor.modes import MODE, Mode, mode_of
-from fxgraft.inductor.recording import Recording, Untraceable, Writer, leaves, signature, tensors_in
-from fxgraft.inductor.sizes import size_hint
-from fxgraft.patterns import replacement_trace
-from fxgraft.patterns.effects import storages
-from fxgraft.patterns.match import REFUSED, Match, Miss
-from fxgraft.patterns.placement import Placement, place
-from fxgraft.patterns.replacement_trace import Traced
+from fxgraft.inductor.fakes import MAY_WRITE, VERBATIM, evaluate
+from fxgraft.inductor.modes import MODE
+from fxgraft.inductor.recording import Recording, Untraceable, Writer
+from fxgraft.patterns.match import Match, Miss
+from fxgraft.patterns.placement import Placement
 from fxgraft.patterns.search import Search
 
 aten = torch.ops.aten
 # What describes a node's own op or value, and so must not pass to the nodes that replace it.
-_OWN = {"val", "tensor_meta", "example_value", "unbacked_bindings", "eager_input_vals"}
-_OWN |= {"original_aten", VERBATIM, MAY_WRITE, MODE}
+OWN_META = {"val", "tensor_meta", "example_value", "unbacked_bindings", "eager_input_vals"}
+OWN_META |= {"original_aten", VERBATIM, MAY_WRITE, MODE}
 
 
 class Rewrite:
@@ -60,7 +53,9 @@ class Rewrite:
         cursor = placement.before.prev
         with graph.inserting_before(placement.before):
             results = self._insert(placement, search)
-        inherited = {key: value for key, value in self.match.node.meta.items() if key not in _OWN}
+        inherited = {
+            key: value for key, value in self.match.node.meta.items() if key not in OWN_META
+        }
         new = []
         while (cursor := cursor.next) is not placement.before:
             cursor.meta = inherited | cursor.meta
@@ -85,222 +80,6 @@ class Rewrite:
         return new, gone
 
 
-class Replacement(Rewrite):
-    """Puts the ATen ops of ``function(*captures)`` in the place of the match."""
-
-    _traced: Traced
-
-    def _prepare(self, search: Search) -> Miss | None:
-        if self._placement is not None:
-            return None
-        placement = place(self.match, search.effects, unpack=True)
-        if isinstance(placement, Miss):
-            return placement
-        self._traced = self._trace(placement.inputs, search)
-        self._validate(placement)
-        if reason := self._obstacle(placement, search):
-            return Miss(reason, self.match.node, REFUSED)
-        self._placement = placement
-        return None
-
-    def _of_inputs(self, inputs: list[Node]) -> Callable[..., Any]:
-        """The function, taking the nodes among the captures once each, and nothing else."""
-        function, positions = self.function, {node: index for index, node in enumerate(inputs)}
-        arguments = map_arg(self._arguments(), lambda node: _Input(positions[node]))
-
-        def replacement(*values: Any) -> Any:
-            args, kwargs = _fill(arguments, values)
-            return function(*args, **kwargs)
-
-        return replacement
-
-    def _trace(self, inputs: list[Node], search: Search) -> Traced:
-        mode = mode_of(self.match.node)
-        arguments = self._arguments()
-        sharing = tuple(inputs.index(n) for n in leaves(arguments) if isinstance(n, Node))
-        key = (self.function, mode, sharing, signature(arguments))
-        if key not in search.traces:
-            fn, values = self._of_inputs(inputs), [node.meta["val"] for node in inputs]
-            try:
-                if search.stage == "pre_grad":
-                    traced = replacement_trace.before_autograd(fn, values, mode or Mode(False))
-                else:
-                    traced = replacement_trace.after_autograd(fn, values)
-            except Exception as error:
-                reason = str(error).partition("\n")[0]
-                raise PluginError(
-                    f"the replacement of {self.name!r} raised {type(error).__name__} on "
-                    f"{summary(values)}: {reason}"
-                ) from error
-            search.traces[key] = traced
-        return search.traces[key]
-
-    def _validate(self, placement: Placement) -> None:
-        traced, label = self._traced, f"the replacement of {self.name!r}"
-        if len(traced.outputs) != len(placement.outputs):
-            counts = f"{len(traced.outputs)} values in place of {len(placement.outputs)}"
-            raise PluginError(f"{label} returns {counts}")
-        for new, (old, uses) in zip(traced.outputs, placement.outputs):
-            if (uses or new is not None) and not _interchangeable(old, new):
-                raise PluginError(f"{label} returns {summary(new)} in place of {summary(old)}")
-            for given, node in zip(traced.inputs, placement.inputs):
-                is_view = new is not given and storages(new) & storages(given)
-                if is_view and not storages(old) & storages(node):
-                    raise PluginError(
-                        f"{label} returns a view that aliases an input, where the original makes "
-                        "a new tensor. Clone it."
-                    )
-        written = {placement.inputs[index] for index in traced.written}
-        if written - placement.written:
-            raise PluginError(f"{label} changes an input in place that the original leaves alone")
-        if placement.written - written and self.match._outputs is not None:
-            aliases = set().union(*map(storages, written))
-            if any(not aliases & storages(node) for node in placement.written):
-                raise PluginError(f"{label} leaves an input alone that the original changes")
-
-    def _obstacle(self, placement: Placement, search: Search) -> str | None:
-        traced, effects, last = self._traced, search.effects, self.match.nodes[-1]
-        olds = [output.value for output in placement.outputs]
-        if placement.written - {placement.inputs[index] for index in traced.written}:
-            return "the model changes an input in place; the replacement does not"
-        for new, old in zip(traced.outputs, olds):
-            for given, node in zip(traced.inputs, placement.inputs):
-                shared = storages(old) & storages(node)
-                if (
-                    shared
-                    and not storages(new) & storages(given)
-                    and effects.observable(shared, last)
-                ):
-                    return "the result is a view of an input, which the replacement's is not"
-        if any(tensor.requires_grad for tensor in tensors_in(olds)):
-            if traced.no_backward:
-                return f"the replacement has no backward: {traced.no_backward}"
-            tensors = {"input": placement.inputs, "output": olds}
-            for kind, index in traced.saved:
-                if any(effects.writers(storages(tensors[kind][index]), last)):
-                    return f"its backward needs an {kind} that the model later changes in place"
-        return None
-
-    def _insert(self, placement: Placement, search: Search) -> list[Any]:
-        graph, traced = search.graph, self._traced
-        if traced.graph is None:
-            results = self._call_whole(graph, placement.inputs)
-        else:
-            results = _inline(graph, traced.graph, placement.inputs)
-        for index, (result, (old, uses)) in enumerate(zip(results, placement.outputs)):
-            if not (uses and isinstance(old, torch.Tensor)):
-                continue
-            value = result.meta["val"]
-            if result in placement.inputs or result in results[:index]:
-                ours, theirs = storages(old), storages(result)
-                is_shared = result not in placement.inputs or not ours & theirs
-                if is_shared and search.effects.observable(ours | theirs, placement.before.prev):
-                    results[index] = _add(graph, aten.clone.default, result)
-            if search.stage == "pre_grad" and not _same_strides(value, old):
-                results[index] = _restride(graph, results[index], old)
-        return results
-
-    def _call_whole(self, graph: Graph, inputs: list[Node]) -> list[Any]:
-        """AOTAutograd will trace the function itself, with its own backward."""
-        function = self._of_inputs(inputs)
-
-        def replacement(*values: Any) -> list[Any]:
-            return leaves(function(*values))
-
-        node = graph.call_function(replacement, tuple(inputs))
-        node.meta["val"] = self._traced.outputs
-        node.meta[VERBATIM] = summary([source.meta["val"] for source in inputs])
-        node.meta[MAY_WRITE] = bool(self._traced.written)
-        return [_add(graph, operator.getitem, node, i) for i in range(len(self._traced.outputs))]
-
-
-class Lowering(Rewrite):
-    """Has Inductor call ``function(*captures)``, with IR in place of nodes, to lower the match."""
-
-    def _prepare(self, search: Search) -> Miss | None:
-        if search.stage != "post_grad":
-            raise PluginError(f"the lowering {self.name!r} needs the post_grad stage")
-        if self._placement is None:
-            placement = place(self.match, search.effects, unpack=False)
-            if isinstance(placement, Miss):
-                return placement
-            if placement.written:
-                return Miss("a lowering cannot change an input in place", self.match.node, REFUSED)
-            self._placement = placement
-        return None
-
-    def _insert(self, placement: Placement, search: Search) -> list[Any]:
-        from fxgraft.inductor.lowering import lowering_target  # loads Inductor
-
-        args, kwargs = self._arguments()
-        value = self.match.node.meta.get("val")
-        target = lowering_target(self.function, self.name, value, self._as_matched(), self._fail)
-        node = search.graph.call_function(target, tuple(args), kwargs)
-        node.meta["val"] = value
-        return [node]
-
-    def _fail(self, error: PluginError) -> None:
-        """The host replaces this, to contain the failure."""
-        raise error
-
-    def _as_matched(self) -> Callable[..., Any]:
-        calls = [(node, node.target, node.args, node.kwargs) for node in self.match.nodes]
-        captures = leaves(self._arguments())
-
-        def lower(call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-            pairs = zip(captures, leaves((args, kwargs)))
-            values = {node: value for node, value in pairs if isinstance(node, Node)}
-
-            def value_of(node: Node) -> Any:
-                # A constant in the pattern may have matched a node that holds a fixed size.
-                return values[node] if node in values else int(node.meta["val"])
-
-            for node, target, op_args, op_kwargs in calls:
-                values[node] = call(target, *map_arg((op_args, op_kwargs), value_of))
-            return values[self.match.node]
-
-        return lower
-
-
-class _Input(int):
-    """The position of a node among the inputs."""
-
-
-def _fill(value: Any, inputs: Sequence[Any]) -> Any:
-    if isinstance(value, _Input):
-        return inputs[value]
-    if isinstance(value, (list, tuple)):
-        return (list if isinstance(value, list) else tuple)(_fill(item, inputs) for item in value)
-    if isinstance(value, dict):
-        return {key: _fill(item, inputs) for key, item in value.items()}
-    return value
-
-
-def _interchangeable(old: Any, new: Any) -> bool:
-    if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor):
-        same_kind = (old.dtype, old.device) == (new.dtype, new.device)
-        return same_kind and same_size(old.shape, new.shape)
-    return not torch.is_tensor(old) and not torch.is_tensor(new) and same_size([old], [new])
-
-
-def _inline(graph: Graph, traced: Graph, inputs: list[Node]) -> list[Any]:
-    copies = dict(zip(traced.find_nodes(op="placeholder"), inputs))
-    for node in traced.nodes:
-        if node.op == "get_attr":
-            module = graph.owning_module
-            names = (f"_replacement_constant{index}" for index in itertools.count())
-            name = next(name for name in names if not hasattr(module, name))
-            setattr(module, name, operator.attrgetter(node.target)(traced.owning_module))
-            copies[node] = graph.create_node("get_attr", name)
-        elif node.op == "call_function":
-            args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
-            copies[node] = graph.call_function(node.target, args, kwargs)
-        else:
-            continue
-        copies[node].meta = {key: node.meta[key] for key in _OWN & node.meta.keys()}
-    return leaves(map_arg(traced.output_node().args, copies.__getitem__))
-
-
 def _read_sizes_from_inputs(node: Node) -> None:
     """If only its sizes are still read, get them from its inputs, so that ``node`` can go."""
     if any(user.target is not aten.sym_size.int for user in node.users):
@@ -312,24 +91,3 @@ def _read_sizes_from_inputs(node: Node) -> None:
             if isinstance(size, Node):
                 user.replace_all_uses_with(size)
                 node.graph.erase_node(user)
-
-
-def _add(graph: Graph, op: Any, *args: Any) -> Node:
-    node = graph.call_function(op, args)
-    evaluate(node)
-    return node
-
-
-def _same_strides(a: torch.Tensor, b: torch.Tensor) -> bool:
-    if a.layout != torch.strided or b.layout != torch.strided:
-        return True
-    dims = [dim for dim, size in enumerate(a.shape) if not statically_known_true(size == 1)]
-    return same_size(*([t.stride(dim) for dim in dims] for t in (a, b)))
-
-
-def _restride(graph: Graph, node: Node, like: torch.Tensor) -> Node:
-    """Lay the result out as the original's was: a ``view`` further on may depend on that."""
-    strides = [size_hint(stride) or 0 for stride in like.stride()]
-    order = sorted(range(like.dim()), key=lambda dim: -strides[dim])
-    dense = _add(graph, aten.contiguous.default, _add(graph, aten.permute.default, node, order))
-    return _add(graph, aten.permute.default, dense, [order.index(d) for d in range(like.dim())])

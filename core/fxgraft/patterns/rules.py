@@ -11,8 +11,10 @@ from torch.fx import Node
 
 from fxgraft.answers import Refuse
 from fxgraft.errors import CompileError, PluginError
+from fxgraft.patterns.lowering import Lowering
 from fxgraft.patterns.match import REFUSED, Match, Miss
-from fxgraft.patterns.rewrites import Lowering, Replacement, Rewrite
+from fxgraft.patterns.replacement import Replacement
+from fxgraft.patterns.rewrites import Rewrite
 from fxgraft.patterns.search import SWEEPS, Search
 from fxgraft.patterns.structural import CallFunction
 from fxgraft.patterns.traced import TracedPattern
