@@ -49,7 +49,8 @@ def test_reordering_for_locality_does_not_undo_the_saving():
 )
 def test_verify_raises_no_false_alarm_on_a_repeated_draw(fallback_random, repeated, count):
     host = Host("remat", options={"verify": True, "inductor.fallback_random": fallback_random})
-    gm = host.trace(whole_step(2, dropout=0.25), X, stage="schedule")
+    x = torch.randn(512, 16)  # a smaller mask would be saved
+    gm = host.trace(whole_step(2, dropout=0.25), x, stage="schedule")
     host.run(gm, "schedule")
     assert sum(repeated in str(node.target) for node in gm.graph.nodes) == count
     assert [(remark.plugin, remark.status) for remark in host.remarks] == [("remat", "applied")] * 3
