@@ -9,6 +9,8 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
+from fxgraft.inductor.sizes import known_symbols
+
 
 def cache_folder() -> Path:
     from torch._inductor.runtime.cache_dir_utils import cache_dir
@@ -30,8 +32,7 @@ def higher_order_op(name: str) -> Any:
 
 def symbol_hints(value: Any) -> dict[str, Any]:
     """The example's value for each symbol in a symbolic number; None where data decides it."""
-    shapes = value.node.shape_env
-    hints = getattr(shapes, "backed_var_to_val", None) or getattr(shapes, "var_to_val", {})
+    hints = known_symbols(value.node.shape_env)
     symbols = [symbol for symbol in value.node.expr.free_symbols if symbol.is_integer]
     return {str(symbol): int(hints[symbol]) if symbol in hints else None for symbol in symbols}
 
