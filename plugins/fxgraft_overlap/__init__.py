@@ -11,6 +11,8 @@ from fxgraft_overlap.detection import find_regions
 from fxgraft_overlap.options import Options
 from fxgraft_overlap.rewrite import overlap
 
+__all__: list[str] = []
+
 
 @fxgraft.hookimpl
 def plugin_options() -> type:

@@ -10,6 +10,8 @@ import fxgraft
 from fxgraft_patterns.rules import rules
 from fxgraft_patterns.tidy import remove_dead_code, reorder_for_locality
 
+__all__: list[str] = []
+
 
 @dataclass(frozen=True)
 class Options:

@@ -14,6 +14,8 @@ import fxgraft
 from fxgraft_remat import cleanup, draws, order, pins, policies, regions
 from fxgraft_remat.recompute import Recomputation
 
+__all__: list[str] = []
+
 
 @dataclass(frozen=True)
 class Options:

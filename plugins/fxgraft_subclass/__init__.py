@@ -12,6 +12,8 @@ from fxgraft_subclass.inputs import write_flatten_inputs
 from fxgraft_subclass.outputs import write_return
 from fxgraft_subclass.writer import Writer
 
+__all__: list[str] = []
+
 
 @fxgraft.hookimpl
 def codegen_wrapper(spec: Spec) -> Source | None:
