@@ -23,7 +23,7 @@ from fxgraft.host.pipeline import Pipeline, Step
 from fxgraft.report import Remark
 from fxgraft.testing.calls import Call, RecordingHost
 
-_DEFAULTS = {"on_error": "raise", "reproducers": False}
+_DEFAULTS: dict[str, Any] = {"on_error": "raise", "reproducers": False}
 _PHASES = {
     "pre_grad": ("forward",),
     "joint": ("joint", "inference"),
@@ -67,7 +67,8 @@ class Host:
         """Every hook call so far, in order."""
         self._journals: list[list[Remark]] = []
         self._given = given = [_installed_name(item) or item for item in plugins]
-        self._options = options = _DEFAULTS | dict(options or {})
+        options = _DEFAULTS | dict(options or {})
+        self._options: dict[str, Any] = options
         only = options.get("only", ())
         names = [item for item in given if isinstance(item, str)]
         options["only"] = None if only is None else [*names, *only]

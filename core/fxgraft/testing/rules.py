@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -65,7 +66,7 @@ def _scale_fault(
     if not all(x.is_floating_point() for x in pytree.tree_leaves(whole) if torch.is_tensor(x)):
         return "the result is not a float, so it cannot carry one"
     for s in (s for s in _FACTORS if s >= 0 or not scale.nonnegative):
-        expected = pytree.tree_map_only(Tensor, lambda x, s=s: s * x, whole)
+        expected = pytree.tree_map_only(Tensor, partial(operator.mul, s), whole)
         actual = case.run({node: s * case.tensors[node] for node in scaled})
         if problem := case.difference(actual, expected, tolerance):
             advice = " If it holds only for s >= 0, require scale.nonnegative." if s < 0 else ""
