@@ -155,7 +155,13 @@ def test_inductors_own_scheduler_is_left_to_it():
 
 
 @pytest.mark.parametrize(
-    "options", [{"latency_us": -1}, {"bandwidth_gb_s": 0}, {"max_extra_bytes": "lots"}]
+    "options",
+    [
+        {"latency_us": -1},
+        {"bandwidth_gb_s": 0},
+        {"tflops": float("nan")},
+        {"max_extra_bytes": "lots"},
+    ],
 )
 def test_a_bad_option_is_named(options):
     with pytest.raises(fxgraft.OptionError, match=next(iter(options))):
