@@ -6,11 +6,12 @@ import dataclasses
 import enum
 import functools
 import hashlib
+import os
 import re
 import sys
 import types
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,7 @@ def plugin_fingerprint(plugin: Plugin) -> str:
     if plugin.distribution is not None and not plugin.builtin:
         # A distribution may keep its helpers in other top-level packages.
         files = [Path(str(file.locate())) for file in plugin.distribution.files or ()]
-        parts.append(_digest([f for f in files if f.suffix == ".py" and f.is_file()]))
+        parts.append(_digest(_read(f for f in files if f.suffix == ".py" and f.is_file())))
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
@@ -72,18 +73,19 @@ def _is_loaded_package(name: str) -> bool:
     return hasattr(sys.modules.get(name), "__path__")
 
 
-def _with_helpers(root: Path) -> list[Path]:
+def _with_helpers(root: Path) -> Iterator[tuple[str, bytes]]:
     # Neighbours in site-packages are other distributions, not helpers.
     loose = not {"site-packages", "dist-packages"} & set(root.parts)
-    roots, files = [root], []
+    roots, seen = [root], {root.stem}
     for current in roots:
-        for file in _files(current):
-            files.append(file)
-            if loose and file.suffix == ".py":
-                for name in _imported(file.read_bytes()):
-                    found = (root.parent / name, root.parent / f"{name}.py")
-                    roots += [path for path in found if path not in roots and _importable(path)]
-    return files
+        for file in _read(_files(str(current)) if current.is_dir() else [current]):
+            yield file
+            name, content = file
+            for module in _imported(content) if loose and name.endswith(".py") else ():
+                if module not in seen:
+                    seen.add(module)
+                    found = (root.parent / module, root.parent / f"{module}.py")
+                    roots += filter(_importable, found)
 
 
 def _importable(path: Path) -> bool:
@@ -96,19 +98,26 @@ def _imported(source: bytes) -> list[str]:
     return sorted({name.strip().decode() for names in lists for name in names.split(b",")})
 
 
-def _files(path: Path) -> Iterator[Path]:
-    if path.is_file():
-        yield path
-    elif path.is_dir():
-        for child in sorted(path.iterdir()):
-            if child.name != "__pycache__" and not child.name.startswith("."):
-                yield from _files(child)
+def _files(folder: str) -> Iterator[str]:
+    # Every compile comes through here, and pathlib would take most of the time.
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if entry.name != "__pycache__" and not entry.name.startswith("."):
+            if entry.is_dir():
+                yield from _files(entry.path)
+            elif entry.is_file():
+                yield entry.path
 
 
-def _digest(files: list[Path]) -> str:
+def _read(paths: Iterable[str | Path]) -> Iterator[tuple[str, bytes]]:
+    for path in paths:
+        with open(path, "rb", buffering=0) as file:
+            yield os.path.basename(path), file.read()
+
+
+def _digest(files: Iterable[tuple[str, bytes]]) -> str:
     digest = hashlib.sha256()
-    for file in files:
-        digest.update(file.name.encode() + hashlib.sha256(file.read_bytes()).digest())
+    for name, content in files:
+        digest.update(os.fsencode(name) + hashlib.sha256(content).digest())
     return digest.hexdigest()
 
 
