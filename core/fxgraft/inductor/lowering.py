@@ -14,6 +14,7 @@ from torch._inductor.virtualized import V
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx import Graph
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import _pytree as pytree
 
 from fxgraft.errors import CompileError, PluginError
 from fxgraft.inductor.fakes import summary
@@ -62,6 +63,9 @@ def lowering_target(
         return result
 
     def lower(*args: Any, **kwargs: Any) -> Any:
+        # In the body of a higher-order op, the node is also run on tensors, for their metadata.
+        if any(map(torch.is_tensor, pytree.tree_leaves((args, kwargs)))):
+            return fallback(lambda op, args, kwargs: op(*args, **kwargs), args, kwargs)
         try:
             return checked(*args, **kwargs)
         except PluginError as error:
