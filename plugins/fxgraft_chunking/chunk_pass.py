@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch.fx import Graph, GraphModule, Node
 
 import fxgraft
+from fxgraft.inductor.kernels import has_cpp_wrapper
 from fxgraft.inductor.sizes import size_hint
 from fxgraft_chunking import sizing
 from fxgraft_chunking.deferral import Deferral, plan_deferral
@@ -90,6 +91,8 @@ def _chunk(gm: GraphModule, seed: Node, ctx: fxgraft.Context) -> Graph:
 
 
 def _best_plan(gm: GraphModule, seed: Node, ctx: fxgraft.Context) -> _Plan:
+    if has_cpp_wrapper():
+        raise Declined("Inductor's C++ wrapper cannot call the loop. Turn cpp_wrapper off")
     if any(size_hint(size) is None for size in shape(seed)):
         raise Declined("the size of the logits depends on the data")
     plans, refusals = [], []

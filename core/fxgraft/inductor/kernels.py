@@ -16,7 +16,14 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from fxgraft.inductor.eager import inside_compile
 
-__all__ = ["RowKernel"]
+__all__ = ["RowKernel", "has_cpp_wrapper"]
+
+
+def has_cpp_wrapper() -> bool:
+    """Whether this compile calls its kernels from C++, which cannot pass every op its arguments."""
+    from torch._inductor import config
+
+    return bool(config.cpp_wrapper)
 
 
 class RowKernel:
