@@ -11,7 +11,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import uuid
-from collections.abc import Sequence
+from typing import Any
 
 from torch._dynamo.utils import counters
 from torch.fx import GraphModule
@@ -22,6 +22,10 @@ from fxgraft.report import Remark
 
 _PREFIX = "fxgraft-ledger-1:"
 _CACHED_STAGES = ("joint", "post_grad", "schedule")
+_DAMAGED = (
+    "the remarks in this graph's cache entry are damaged, so the report lacks them. "
+    "Delete Inductor's cache folder to compile it afresh"
+)
 
 
 class Ledger:
@@ -56,19 +60,20 @@ class Ledger:
         names = [name for name in counters["inductor"] if name.startswith(_PREFIX)]
         for name in names:
             del counters["inductor"][name]
-        batches = [json.loads(name.removeprefix(_PREFIX)) for name in names]
-        for author, _, rows, spared in sorted(batches, key=lambda batch: batch[1]):
-            if author != self._author:
-                self._report(rows)
-                self._journal.spared_outputs.update(spared)
+        try:
+            batches = [json.loads(name.removeprefix(_PREFIX)) for name in names]
+            batches = sorted((b for b in batches if b[0] != self._author), key=lambda b: b[1])
+            remarks = [self._remark(row) for _, _, rows, _ in batches for row in rows]
+            spared = [int(position) for *_, positions in batches for position in positions]
+        except (ValueError, TypeError, LookupError):
+            remarks, spared = [Remark("fxgraft", "declined", _DAMAGED, cached=True)], []
+        self._journal.spared_outputs.update(spared)
+        for remark in remarks:
+            # The FX cache can hit after the AOTAutograd cache missed and the joint passes ran.
+            if not (remark.stage == "joint" and self.joint_ran):
+                self._journal.add(remark)
         self._stored = len(self._journal.remarks)
 
-    def _report(self, rows: Sequence[dict]) -> None:
-        for row in rows:
-            # The FX cache can hit after the AOTAutograd cache missed and the joint passes ran.
-            if row["stage"] == "joint" and self.joint_ran:
-                continue
-            source = row["source"]
-            if isinstance(source, int):
-                source = self._lines[source]
-            self._journal.add(dataclasses.replace(Remark(**row), source=source, cached=True))
+    def _remark(self, row: dict[str, Any]) -> Remark:
+        source = self._lines[row["source"]] if isinstance(row["source"], int) else row["source"]
+        return dataclasses.replace(Remark(**row), source=source, cached=True)
