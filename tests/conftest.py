@@ -7,6 +7,26 @@ import pytest
 import torch
 
 
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="also run the tests marked thorough")
+    parser.addoption("--device", default="cpu", help="the default device of the tests marked gpu")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("thorough"):
+        left_out = [item for item in items if item.get_closest_marker("thorough")]
+        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
+        config.hook.pytest_deselected(items=left_out)
+
+
+@pytest.fixture(autouse=True)
+def default_device(request):
+    device = request.config.getoption("device")
+    if device != "cpu" and request.node.get_closest_marker("gpu"):
+        torch.set_default_device(device)
+        request.addfinalizer(lambda: torch.set_default_device(None))
+
+
 @pytest.fixture(autouse=True)
 def fresh_compiler(monkeypatch):
     """No test sees another's compiles. Graph caches are off, so that passes really run."""

@@ -21,7 +21,7 @@ class CompileError(FxgraftError):
 
 
 class PluginWarning(UserWarning):
-    """A plugin failed, and the compile went on without it."""
+    """A plugin failed or torch lacks a seam, and the compile went on without it."""
 
 
 def suggest(name: object, valid: Iterable[str]) -> str:

@@ -23,6 +23,7 @@ from fxgraft.host.discovery import Plugin
 from fxgraft.host.host import PLUGIN_FAULTS, Host, call, check_answer
 from fxgraft.host.snapshot import Snapshot
 from fxgraft.host.source import first_source, source_of
+from fxgraft.inductor import seams
 from fxgraft.inductor.fakes import BadGraph
 from fxgraft.patterns.lowering import Lowering
 from fxgraft.patterns.match import REFUSED, Miss
@@ -128,6 +129,9 @@ class Sweeps:
             raise PluginError(f"returned {answer!r}, not a Replacement, Lowering, Refuse or None.")
         if answer.match.node is not node:
             raise PluginError(f"was asked about {node}, and answered for {answer.match.node}.")
+        if isinstance(answer, Lowering) and (why := seams.lacks("lowering")):
+            self.declined[plugin, f"{answer.name}: {why}"] = node
+            return False
         if (miss := answer._prepare(self.search)) is not None:
             self.declined[plugin, f"{answer.name}: {miss.reason}"] = miss.node
             return False

@@ -9,11 +9,6 @@ from torch._inductor import custom_graph_pass
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph
 
-SEAMS = {
-    "joint": "joint_custom_pre_pass",
-    "post_grad": "post_grad_custom_pre_pass",
-    "schedule": "post_grad_custom_post_pass",
-}
 _INFERENCE_AWARE = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", ())
 
 

@@ -1,9 +1,8 @@
-"""The ``torch.compile`` backend: Inductor, with the plugins' stages attached for one compile."""
+"""One compile: Inductor, with the plugins' stages attached."""
 
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -13,28 +12,27 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._inductor import compile_fx, config
 from torch.fx import Graph, GraphModule
 
+from fxgraft.errors import FxgraftError
 from fxgraft.explain.trace import begin_trace
 from fxgraft.host.context import Site
-from fxgraft.host.host import Host
+from fxgraft.host.host import LOADING, Host
 from fxgraft.host.match_pattern import mark_subgraphs
 from fxgraft.host.pipeline import Pipeline
 from fxgraft.host.source import first_source
-from fxgraft.inductor import scopes
-from fxgraft.inductor.adapter import SEAMS, StagePass
+from fxgraft.inductor import scopes, seams
+from fxgraft.inductor.adapter import StagePass
+from fxgraft.inductor.cache_folder import cache_folder_advice
 from fxgraft.inductor.config import config_patches
 from fxgraft.inductor.gradients import spare_zeros
 from fxgraft.inductor.key import cache_key
 from fxgraft.inductor.ledger import Ledger
-from fxgraft.inductor.retrace import run_pre_grad
 
 
-def backend(
+def compile_graph(
     gm: GraphModule,
     example_inputs: Sequence[Any],
-    *,
-    options: Mapping[str, Any] | None = None,
-    mode: str | None = None,
-    **unused: Any,
+    options: Mapping[str, Any] | None,
+    mode: str | None,
 ) -> Callable[..., Any]:
     host = Host(options, source=first_source(gm.graph.nodes), warned=_already_warned())
     host.trace = begin_trace(host)
@@ -53,16 +51,9 @@ def _noting_errors(host: Host) -> Iterator[None]:
             # After a restart Dynamo captures the same code again, and that compile is the one.
             host.trace.abandoned = isinstance(error, RestartAnalysis)
             host.trace.error = f"{type(error).__name__}: {error}".partition("\n")[0]
+        if advice := cache_folder_advice(error):
+            raise FxgraftError(advice) from error
         raise
-
-
-def _reset() -> None:
-    """``torch.compiler.reset()`` calls this, to free the CUDA graphs of "reduce-overhead"."""
-    if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
-        trees.reset_cudagraph_trees()
-
-
-backend.reset = _reset  # type: ignore[attr-defined]
 
 
 def _already_warned() -> set[str]:
@@ -82,13 +73,24 @@ class Compile:
         self.pipeline = Pipeline(host)
         self._ledger = Ledger(host.journal, gm)
         self._phase = ""
+        self._missing = seams.probe()
+        for reason in seams.unexpected(self._missing):
+            host.remark("fxgraft", "declined", f"this torch turns off {reason}", LOADING)
+        if "rematerialize" in self._missing:  # torch's own pass may be on, under another name
+            joint = self.pipeline.steps["joint"]
+            joint[:] = [step for step in joint if step.name != "rematerialize"]
 
     def run(self, inputs: Sequence[Any], patches: dict[str, Any]) -> Callable[..., Any]:
         gm = self._gm
-        run_pre_grad(self.pipeline, gm)
-        key = self._key(gm)
+        if self.pipeline.steps["pre_grad"] and "pre_grad" not in self._missing:
+            from fxgraft.inductor.retrace import run_pre_grad
+
+            run_pre_grad(self.pipeline, gm)
+        key = None if "post_grad" in self._missing else self._key(gm)
         trace = self._host.trace
-        for stage, seam in SEAMS.items():
+        for stage, seam in seams.STAGE_SETTINGS.items():
+            if stage in self._missing:
+                continue
             # The post_grad seam is always taken: it carries the key and stores the remarks.
             is_shown = trace and not trace.use_cache and stage == "joint"
             if self.pipeline.steps[stage] or stage == "post_grad" or is_shown:
@@ -99,7 +101,7 @@ class Compile:
                     is_inference=lambda: self._phase == "inference",
                 )
         try:
-            with scopes.compiling(self._host):
+            with scopes.compiling(self._host, self._missing):
                 compiled: Any = compile_fx.compile_fx(
                     gm, inputs, inner_compile=self._inner_compile, config_patches=patches
                 )

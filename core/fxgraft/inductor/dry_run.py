@@ -15,7 +15,7 @@ from torch.fx import Graph, GraphModule, Interpreter
 from torch.utils import _pytree as pytree
 
 from fxgraft.host.host import Host
-from fxgraft.inductor.backend import Compile
+from fxgraft.inductor.compiling import Compile
 from fxgraft.inductor.config import config_patches
 from fxgraft.inductor.eager import SEEDED_DRAWS, compile_lowering, inside_compile
 

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
+import pkgutil
+import re
 import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -18,12 +19,12 @@ from torch._guards import TracingContext
 
 from fxgraft.host import wrappers
 from fxgraft.host.host import Host
+from fxgraft.inductor import seams
 from fxgraft.inductor import subclass_layouts as layouts
 from fxgraft.inductor.subclass_outputs import complete_outputs
 from fxgraft.wrappers import Spec
 
 Function = Callable[..., Any]
-_AOT = "torch._functorch._aot_autograd"
 # What a translation raises when torch has renamed or reshaped something that it reads.
 _UNREADABLE = (layouts.Unknown, AttributeError, TypeError, ValueError)
 
@@ -95,11 +96,10 @@ def _decline(host: Host, phase: str, error: Exception) -> None:
 
 
 def _seams() -> Iterator[tuple[Any, str, Function]]:
-    runtime = importlib.import_module(f"{_AOT}.runtime_wrappers")
-    yield getattr(runtime, "AOTDispatchSubclassWrapper", None), "post_compile", _forward
-    with contextlib.suppress(ImportError):  # in torch 2.11 the backward has no seam
-        codegen = importlib.import_module(f"{_AOT}.subclass_codegen")
-        yield codegen, "codegen_backward_subclass_fns", _backward
+    for path, ours in ((seams.FORWARD_WRAPPER, _forward), (seams.BACKWARD_WRAPPER, _backward)):
+        owner, name = re.split(r"[.:](?=\w+$)", path)
+        with contextlib.suppress(ImportError):  # in torch 2.11 the backward has no seam
+            yield pkgutil.resolve_name(owner), name, ours
 
 
 def _stand_in(stock: Function, ours: Function) -> Function:

@@ -1,0 +1,38 @@
+"""The ``torch.compile`` backend. It loads the rest only once it knows what this torch offers."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from fxgraft.inductor import seams
+
+
+def backend(
+    gm: GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+    **unused: Any,
+) -> Callable[..., Any]:
+    missing = seams.probe()
+    seams.warn_once(missing)
+    if "backend" in missing:
+        return torch._dynamo.lookup_backend("inductor")(gm, list(example_inputs))
+    from fxgraft.inductor.compiling import compile_graph
+
+    return compile_graph(gm, example_inputs, options, mode)
+
+
+def _reset() -> None:
+    """``torch.compiler.reset()`` calls this, to free the CUDA graphs of "reduce-overhead"."""
+    if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
+        trees.reset_cudagraph_trees()
+
+
+backend.reset = _reset  # type: ignore[attr-defined]
