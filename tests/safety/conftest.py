@@ -1,0 +1,17 @@
+import pytest
+import torch
+
+from fxgraft import testing
+
+
+@pytest.fixture
+def compile_all(request):
+    """``torch.compile`` with every installed plugin. Code is generated only in a thorough run."""
+
+    def compile_(fn, options=None, **kwargs):
+        options = {"on_error": "raise"} | (options or {})
+        if request.config.getoption("thorough") or torch.get_default_device().type != "cpu":
+            return torch.compile(fn, backend="fxgraft", options=options, **kwargs)
+        return testing.Host(options=options | {"only": None}).compile(fn, **kwargs)
+
+    return compile_

@@ -1,0 +1,64 @@
+"""Published architectures with every plugin on, against eager and against Dynamo's own count."""
+
+import copy
+import itertools
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+import fxgraft
+from cases.real_models import MODELS, VOCAB, WITHOUT_VOCABULARY
+from support.losses import strategies
+
+OPTIONS = {"chunking.chunk_bytes": 8 * VOCAB * 4}
+SHAPES = {"static": [(3, 14), (3, 14)], "dynamic": [(3, 14), (5, 19), (6, 11)]}
+WAYS = list(itertools.product(("training", "inference"), SHAPES))
+# A quick run takes each model in one way, and the ways in turn.
+CASES = [
+    pytest.param(name, *way, marks=() if index % len(WAYS) == turn else pytest.mark.thorough)
+    for index, name in enumerate(MODELS)
+    for turn, way in enumerate(WAYS)
+]
+
+
+def steps(model, call, batches):
+    """What each batch gives: the loss, the logits, the gradients and the buffers."""
+    results = []
+    for batch in batches:
+        model.zero_grad()
+        with torch.set_grad_enabled(model.training):
+            output = call(**batch)
+        if model.training:
+            (output.loss * -2.5).backward()
+        gradients = {name: p.grad for name, p in model.named_parameters()}
+        buffers = {name: b.clone() for name, b in model.named_buffers()}
+        results.append((output.loss.detach(), output.logits.detach(), gradients, buffers))
+    return results
+
+
+def captured(model, compile_, batches, **kwargs):
+    """The results, and how many graphs and graph breaks it took to get them."""
+    model = copy.deepcopy(model)
+    torch.compiler.reset()
+    counters.clear()
+    results = steps(model, compile_(model, **kwargs), batches)
+    return results, (counters["stats"]["unique_graphs"], sum(counters["graph_break"].values()))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "task", "shapes"), CASES)
+def test_a_model_matches_eager_with_no_extra_graph(compile_all, name, task, shapes):
+    build, make_batch = MODELS[name]
+    model = build().train(task == "training")
+    batches = [make_batch(*shape) for shape in SHAPES[shapes]]
+    dynamic = shapes == "dynamic"
+    with fxgraft.record() as report:
+        found, counts = captured(model, compile_all, batches, options=OPTIONS, dynamic=dynamic)
+    if counts != (1, 0):  # else nothing could do better
+        _, inductors = captured(model, torch.compile, batches, dynamic=dynamic)
+        assert counts[0] <= inductors[0] and counts[1] <= inductors[1]
+
+    torch.testing.assert_close(found, steps(model, model, batches), rtol=2e-4, atol=2e-4)
+    assert "failed" not in {remark.status for remark in report.remarks}
+    assert bool(strategies(report)) == (name not in WITHOUT_VOCABULARY), report

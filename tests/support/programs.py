@@ -1,0 +1,158 @@
+"""A Hypothesis strategy for small programs, as source text that shrinks and can be read.
+
+Each statement runs in eager mode as it is drawn, so that the next one can fit the shapes.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from hypothesis import strategies as st
+from torch.utils.checkpoint import checkpoint
+
+from cases.slow_link import gathered, reduced
+
+VOCAB = 40
+GLOBALS = {"torch": torch, "F": F, "checkpoint": checkpoint}
+GLOBALS |= {"gathered": gathered, "reduced": reduced}
+ARGUMENTS = "x, u, a, b, bias, state, w, labels"
+
+# {t} and {s} are tensors so far. {d} is a dimension of {t}. A statement that raises is dropped.
+FAMILIES = {
+    "view": [
+        "{t}.transpose(0, -1)",
+        "{t}.flatten()[: 6 * ({t}.numel() // 6)].view(-1, 6)",
+        "{t}.unsqueeze({d})",
+        "{t}[1:]",
+        "{t}[::2]",
+        "{t}.select({d}, 0)",
+        "{t}.unflatten(0, (2, -1))",
+        "{t}.expand(2, *{t}.shape)",
+        "{t}.detach()",
+        "{t}.chunk(2, {d})[-1]",
+    ],
+    "pointwise": [
+        "{t} + {s}",
+        "{t} * {s}.tanh()",
+        "torch.add({t}, {s}, alpha=3)",
+        "{t} - {t}.mean({d}, keepdim=True)",
+        "torch.where({s} > 0.013, {t}, 0.5)",
+        "F.silu({t})",
+        "{t}.softmax({d})",
+        "{t}.sum({d}) / 3",
+    ],
+    "cast": ["{t}.double()", "{t}.float()", "{t}.bfloat16().float()", "{t} + labels[:6] % 3"],
+    "matmul": [
+        "{t} @ a + {s}",
+        "{s} + {t} @ b",
+        "{t} @ a + {s} @ b",
+        "torch.add({t} @ a, {s}, alpha=-2)",
+        "(lambda m: m + m)({t} @ b)",
+        "torch.cat([{t} @ a, {s} @ b], {d})",
+        "torch.cat([F.linear({t}, a, bias), F.linear({s}, b, bias)], {d})",
+        "(lambda c: torch.cat([c, c[:, :3]], 1))(torch.cat([{t}, {s}], 1))",
+    ],
+    "mutation": [
+        "{t}.clone().mul_(0.5)",
+        "(lambda c: (c[0].add_(1), c)[1])({t}.clone())",
+        "(lambda m: (state.add_(1), m + {s})[1])(state @ a.detach())",
+        "state[1:].mul_(-0.5).clone()",
+        "{t} + state.copy_(u.detach()[:6]).sum()",
+    ],
+    "checkpoint": [
+        "checkpoint(lambda h: (h @ a).tanh() @ b, {t}, use_reentrant=False)",
+        "checkpoint(lambda h, g: h.sin() * g.cos(), {t}, {s}, use_reentrant=False)",
+    ],
+    "collective": ["{t} + reduced(state.clone()).mean()", "{t} @ gathered(state[:3].clone())"],
+}
+LOGITS = [
+    "{t} @ w.T",
+    "F.linear({t}, w, w[:, 0])",
+    "({t} @ w.T).double()",
+    "({t} @ w.T).tanh() * 3",
+]
+LOSSES = [
+    "F.cross_entropy(z.reshape(-1, VOCAB), y)",
+    "F.cross_entropy(z.reshape(-1, VOCAB)[:-1], y[1:], label_smoothing=0.1, reduction='sum')",
+    "z.logsumexp(-1).square().mean()",
+    "F.kl_div(z.log_softmax(-1), (z.detach() / 2).softmax(-1), reduction='sum')",
+    "z.reshape(-1, VOCAB).log_softmax(-1).gather(1, y[:, None]).mean().mul(0.1).sigmoid()",
+    "z.softmax(0).square().sum()",
+]
+
+
+@dataclass
+class Program:
+    source: str
+    kind: str
+    """"training", "inference", "whole step" or "subclass"."""
+    dynamic: bool
+
+    def __repr__(self):
+        return f"\n# {self.kind}, dynamic={self.dynamic}\n{self.source}"
+
+    def function(self):
+        scope = GLOBALS | {"VOCAB": VOCAB}
+        exec(self.source, scope)
+        return scope["program"]
+
+
+def make_inputs(rows=12):
+    generator = torch.Generator(torch.get_default_device()).manual_seed(rows)
+    shapes = [(rows, 6), (rows, 6), (6, 6), (6, 6), (6,), (6, 6), (VOCAB, 6)]
+    tensors = [torch.randn(shape, generator=generator) / 2 for shape in shapes]
+    for position in (0, 1, 2, 3, 4, 6):
+        tensors[position].requires_grad_()
+    return [*tensors, torch.randint(VOCAB, (997,), generator=generator)]
+
+
+class _Writer:
+    def __init__(self, draw):
+        self.draw, self.lines, self.names = draw, [], ["x", "u"]
+        self.scope = GLOBALS | {"VOCAB": VOCAB} | dict(zip(ARGUMENTS.split(", "), make_inputs()))
+
+    def pick(self, choices):
+        return self.draw(st.sampled_from(choices))
+
+    def assign(self, name, template):
+        """Add the statement, unless it raises or gives something empty or large."""
+        t, s = self.pick(self.names[::-1][:3]), self.pick(self.names[::-1])
+        d = self.pick(range(max(1, self.scope[t].dim())))
+        line = f"{name} = {template.format(t=t, s=s, d=d)}"
+        trial = self.scope | {"state": self.scope["state"].clone()}
+        try:
+            exec(line, trial)
+        except (RuntimeError, IndexError, ValueError):
+            return False
+        if not (0 < trial[name].numel() <= 4000 and trial[name].isfinite().all()):
+            return False
+        self.scope[name] = trial[name]
+        self.lines.append(line)
+        return True
+
+
+@st.composite
+def programs(draw):
+    writer = _Writer(draw)
+    kind = writer.pick(["training", "whole step", "inference", "subclass"])
+    families = [name for name in FAMILIES if (kind, name) != ("subclass", "collective")]
+    for _ in range(draw(st.integers(3, 12))):
+        name = f"t{len(writer.names)}"
+        if writer.assign(name, writer.pick(FAMILIES[writer.pick(families)])):
+            writer.names.append(name)
+
+    terms = [f"{name}.sin().mean()" for name in {writer.names[-1]: 0, writer.pick(writer.names): 0}]
+    extras = [writer.pick(writer.names) for _ in range(draw(st.integers(0, 2)))]
+    if writer.assign("z", writer.pick(LOGITS)) or writer.assign("z", "(x + {t}.mean()) @ w.T"):
+        writer.assign("y", "labels[: z.numel() // VOCAB]")
+        if writer.assign("main", writer.pick(LOSSES)):
+            terms.append("main")
+            extras += ["z"] * draw(st.booleans())
+    lines = [*writer.lines, f"loss = {' + '.join(terms)} + x.mean()"]
+    if kind == "whole step":
+        lines.append("grads = torch.autograd.grad(loss, (x, u, a, b, bias, w), allow_unused=True)")
+        lines.append(f"return [t.detach() for t in [{', '.join(['loss', *extras])}]], grads")
+    else:
+        lines.append(f"return [{', '.join(['loss', *extras])}]")
+    source = "\n    ".join([f"def program({ARGUMENTS}):", *lines])
+    return Program(source, kind, dynamic=writer.pick([False, False, False, True]))
