@@ -20,10 +20,11 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import fxgraft
 from fxgraft.measure import best_times
+from fxgraft.testing.reference import reference_flatten, reference_wrapper
 from fxgraft.wrappers import Source, Spec
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from support.subclasses import assert_same, reference_flatten, reference_wrapper, two
+from support.subclasses import assert_same, two
 
 INPUTS = 32
 CALLS = 20  # in one round

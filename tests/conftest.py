@@ -6,6 +6,19 @@ import textwrap
 import pytest
 import torch
 
+# The tests compile hundreds of tiny kernels, two or more workers at a time. These settings reach
+# the processes that tests start too, each of which would spend seconds on a pool and on probes.
+_FAST = {
+    "OMP_NUM_THREADS": "1",
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
+    "TORCHINDUCTOR_VEC_ISA_OK": "1",
+}
+
+
+def pytest_configure():
+    for name, value in _FAST.items():
+        os.environ.setdefault(name, value)
+
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="also run the tests marked thorough")

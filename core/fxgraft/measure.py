@@ -11,16 +11,19 @@ from collections.abc import Callable, Mapping
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+__all__ = ["MIB", "best_times", "peak_memory", "seconds"]
+
 MIB = 1 << 20
 
 
-def peak_memory(run: Callable[[], object], device: str = "cpu") -> int:
+def peak_memory(run: Callable[[], object], device: str | None = None) -> int:
     """The most bytes that ``run`` holds in tensors at once, beyond those that exist already.
 
     On a CPU this sums the profiler's allocation events in time order, and repeats exactly.
+    ``device`` defaults to torch's default device.
     """
     gc.collect()
-    if device == "cuda":
+    if _is_cuda(device):
         torch.cuda.synchronize()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
@@ -35,8 +38,8 @@ def peak_memory(run: Callable[[], object], device: str = "cpu") -> int:
     return max(itertools.accumulate((event.nbytes() for event in changes), initial=0))
 
 
-def seconds(run: Callable[[], object], device: str = "cpu") -> float:
-    synchronize = torch.cuda.synchronize if device == "cuda" else lambda: None
+def seconds(run: Callable[[], object], device: str | None = None) -> float:
+    synchronize = torch.cuda.synchronize if _is_cuda(device) else lambda: None
     synchronize()
     start = time.perf_counter()
     run()
@@ -45,8 +48,12 @@ def seconds(run: Callable[[], object], device: str = "cpu") -> float:
 
 
 def best_times(
-    contestants: Mapping[str, Callable[[], object]], rounds: int, device: str = "cpu"
+    contestants: Mapping[str, Callable[[], object]], rounds: int, device: str | None = None
 ) -> dict[str, float]:
     """Each contestant's best time in seconds. They alternate, so that drift hits all alike."""
     times = [{name: seconds(f, device) for name, f in contestants.items()} for _ in range(rounds)]
     return {name: min(round_[name] for round_ in times) for name in contestants}
+
+
+def _is_cuda(device: str | None) -> bool:
+    return torch.device(device or torch.get_default_device()).type == "cuda"

@@ -158,6 +158,8 @@ def index(node: Node, splits: Mapping[Node, int]) -> Split | Refuse:
     if _rank(source) != _rank(table):
         return _mixes_rows(node)
     position = dim - _rank(table)
+    if splits.get(values, position + _rank(values)) != position + _rank(values):
+        return _mixes_rows(node)  # values align from the right, so that dimension is another
     if _rank(values) < -position or same_size([shape(values)[position]], [1]):
         return Split(dim, {table: dim})
     return Split(dim, {table: dim, values: position + _rank(values)})

@@ -7,9 +7,9 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
-from torch._higher_order_ops.auto_functionalize import auto_functionalized
 from torch.fx import Node
 
+from fxgraft.inductor.ops import auto_functionalized
 from fxgraft_chunking import ops
 from fxgraft_chunking.body import Body
 from fxgraft_chunking.deferral import Deferral

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch._inductor import inductor_prims
 from torch.fx import Graph, Node
 from torch.utils import _pytree as pytree
 
+from fxgraft.inductor.ops import fma
 from fxgraft.inductor.sizes import size_hint
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -19,7 +19,7 @@ aten, prims = torch.ops.aten, torch.ops.prims
 MATMULS = (aten.mm, aten.addmm, aten.bmm)
 RESHAPES = (aten.view, aten._unsafe_view, aten.reshape, aten.squeeze, aten.unsqueeze)
 CASTS = (prims.convert_element_type, aten._to_copy)
-FMA = inductor_prims.fma.overloadpacket
+FMA = fma.overloadpacket
 
 
 class Declined(Exception):

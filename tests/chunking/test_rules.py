@@ -191,9 +191,6 @@ def test_an_accepted_split_really_gives_the_whole():
     assert ops_in(accepted) >= set(chunk_rules.RULES)
 
 
-@pytest.mark.xfail(
-    raises=AssertionError, strict=True, reason="the index rule takes the values' columns for rows"
-)
 def test_values_that_are_split_along_the_indexed_dimension_are_refused():
     arguments = f(), [None, i(1)], f(1), False
     assert check_chunk_rule(Host("chunking"), aten.index_put.default, *arguments)

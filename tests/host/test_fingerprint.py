@@ -22,6 +22,13 @@ def test_what_a_plugin_closes_over_is_part_of_it():
     assert fingerprint(holding({"k": 2})) != fingerprint(holding({"k": 3}))
 
 
+def test_a_keyword_default_is_part_of_a_plugin():
+    def scaling(k):
+        return holding(lambda gm, *, k=k: k)
+
+    assert fingerprint(scaling(2)) == fingerprint(scaling(2)) != fingerprint(scaling(3))
+
+
 def test_state_with_no_stable_description_is_refused():
     with pytest.raises(Unhashable, match="lock"):
         fingerprint(holding(threading.Lock()))

@@ -1,4 +1,4 @@
-"""Tensor subclasses, layouts and the kit's reference loop, for the tests and the benchmark."""
+"""Tensor subclasses and their layouts, for the tests and the benchmark."""
 
 import torch
 from torch.testing._internal.two_tensor import TwoTensor
@@ -6,7 +6,6 @@ from torch.utils._pytree import tree_map_only
 
 from fxgraft.host.host import Host
 from fxgraft.host.wrappers import generate
-from fxgraft.testing.reference import reference_flatten, reference_wrapper  # noqa: F401
 from fxgraft.wrappers import Plain, Subclass
 
 

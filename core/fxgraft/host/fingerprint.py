@@ -169,7 +169,8 @@ class _Describer:
         parts = [code.__qualname__, self(module)]
         if isinstance(code, types.FunctionType):
             cells = [cell.cell_contents for cell in code.__closure__ or ()]
-            parts += [code.__code__.co_firstlineno, self((cells, code.__defaults__))]
+            defaults = (code.__defaults__, code.__kwdefaults__)
+            parts += [code.__code__.co_firstlineno, self((cells, defaults))]
         elif "<locals>" in code.__qualname__ and not dataclasses.is_dataclass(code):
             # A class made by a function differs from call to call.
             members = {k: v for k, v in vars(code).items() if not k.startswith("__")}

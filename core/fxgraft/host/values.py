@@ -47,7 +47,7 @@ def _union(value: Any, kinds: tuple[Any, ...]) -> Any:
     if says_none and type(None) in kinds:
         return None
     if type(value) in kinds:
-        return value
+        return convert(value, type(value))
     problems = []
     for kind in kinds:
         if kind is not type(None):
