@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from fxgraft import Arg, CallFunction, KeywordArg, ListOf, Match, PatternSet, Refuse
 from fxgraft.inductor import matmuls
 from fxgraft.inductor.fakes import same_size
+from fxgraft.inductor.nodes import flops, guess_size, is_view, tensors
 
 aten = torch.ops.aten
 rules = PatternSet(quiet=True)
@@ -76,6 +77,39 @@ def doubled_mm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 # Sweep 1: products that can share a buffer.
 
 
+_ONE_LAYER = 2
+"""How many other products may lie between two that belong to one layer."""
+
+
+def _holds_operands(match: Match) -> Refuse | None:
+    """A fused product runs where the match ends, so its operands must live until then.
+
+    That costs memory if they outweigh its result and other layers run meanwhile, as between the
+    weight gradients of two microbatches. A graph's inputs are there anyway.
+    """
+    waiting = {node for node in match.nodes if node is not match.node}
+    node, others = match.node.prev, 0
+    while waiting and others <= _ONE_LAYER:
+        others += node not in waiting and flops(node) > 0
+        waiting.discard(node)
+        node = node.prev
+    for product in waiting:
+        held = [operand for operand in product.all_input_nodes if not _is_input(operand)]
+        if sum(map(_elements, held)) > _elements(product):
+            return Refuse("it would keep the operands of an earlier product alive")
+    return None
+
+
+def _is_input(node: Node) -> bool:
+    while is_view(node) and node.all_input_nodes:
+        node = node.all_input_nodes[0]
+    return node.op in ("placeholder", "get_attr")
+
+
+def _elements(node: Node) -> int:
+    return sum(guess_size(tensor.numel()) for tensor in tensors(node))
+
+
 def _products_agree(match: Match) -> bool | Refuse:
     a, b, c, d = map(_value, match.args)
     if a.dtype != c.dtype:
@@ -88,7 +122,7 @@ def _products_agree(match: Match) -> bool | Refuse:
         return False
     if a.device.type != "cpu" and not same_size(a.shape, c.shape):
         return Refuse("the Triton template needs equal inner sizes")
-    return True
+    return _holds_operands(match) or True
 
 
 @rules.lower(CallFunction(aten.add.Tensor, _mm(), _mm()), check=_products_agree)
@@ -100,7 +134,7 @@ def _one_dtype(match: Match) -> bool | Refuse:
     parts = [node for node in match.nodes if node is not match.node]
     if any(_value(part).dtype != _value(match.node).dtype for part in parts):
         return Refuse("the products differ in dtype")
-    return len(parts) > 1
+    return len(parts) > 1 and (_holds_operands(match) or True)
 
 
 @rules.lower(CallFunction(aten.cat.default, ListOf(_mm()), Arg()), check=_one_dtype)
@@ -163,6 +197,8 @@ def _is_bias(match: Match) -> bool | Refuse:
         return Refuse("the addend is larger than the product")
     if _is_mm(addend) and not same_size(bias.shape, shape):
         return False
+    if _is_mm(addend) and len(addend.users) == 1 and all(addend > n for n in match.nodes[:-1]):
+        return False  # the later product takes the earlier as its bias, and neither moves far
     # On a GPU, an add that fuses into the next kernel is cheaper than a bias.
     return a.device.type == "cpu" or not all(map(_is_pointwise, match.node.users))
 

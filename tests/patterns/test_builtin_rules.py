@@ -61,6 +61,21 @@ def test_mm_plus_mm_is_one_call_into_one_buffer(dynamic):
     assert (kernels(code), allocations(code)) == (["_mm_plus_mm"], 1)
 
 
+@pytest.mark.parametrize("join", [torch.add, lambda a, b: b + a, lambda *pair: torch.cat(pair)])
+def test_a_product_is_not_put_off_past_other_layers_while_it_holds_large_operands(join):
+    def model(x, w):
+        early = x.sin().T @ x.cos()
+        for _ in range(3):
+            x = (x @ w).tanh()
+        return join(early, x.T @ x)
+
+    gm, remarks = on_graph(model, *randn((64, 4), (4, 4)))
+    [sin] = gm.graph.find_nodes(op="call_function", target=torch.ops.aten.sin.default)
+    [early] = next(iter(sin.users)).users
+    assert early < gm.graph.find_nodes(op="call_function", target=torch.ops.aten.tanh.default)[0]
+    assert matches(remarks) == matches(remarks, "addmm")
+
+
 def test_mm_plus_mm_fires_in_a_backward():
     def model(x, a, b):
         return (x @ a) * (x @ b)
