@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -30,6 +31,13 @@ def pytest_collection_modifyitems(config, items):
         left_out = [item for item in items if item.get_closest_marker("thorough")]
         items[:] = [item for item in items if not item.get_closest_marker("thorough")]
         config.hook.pytest_deselected(items=left_out)
+
+
+def pytest_collection_finish():
+    # Dynamo and peak_memory collect garbage often, and would walk every imported module each time.
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)

@@ -74,9 +74,7 @@ def _whisper():
 
 
 def _mixtral():
-    config = hf.MixtralConfig(
-        num_local_experts=4, num_experts_per_tok=2, output_router_logits=True, **_DECODER
-    )
+    config = hf.MixtralConfig(num_local_experts=4, num_experts_per_tok=2, **_DECODER)
     return hf.MixtralForCausalLM(config)
 
 

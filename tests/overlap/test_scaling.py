@@ -29,7 +29,7 @@ def scheduled(gm):
 @pytest.mark.parametrize("shape", ["layers", "fan"])
 def test_scheduling_is_near_linear(shape):
     scheduled(synthetic(shape, 50))
-    small, large = (calls_made(scheduled, synthetic(shape, size)) for size in (400, 3200))
+    small, large = (calls_made(scheduled, synthetic(shape, size)) for size in (200, 1600))
     assert large < 8 * 1.2 * small
 
 

@@ -12,6 +12,6 @@ def compile_all(request):
         options = {"on_error": "raise"} | (options or {})
         if request.config.getoption("thorough") or torch.get_default_device().type != "cpu":
             return torch.compile(fn, backend="fxgraft", options=options, **kwargs)
-        return testing.Host(options=options | {"only": None}).compile(fn, **kwargs)
+        return testing.Host(options={"only": None} | options).compile(fn, **kwargs)
 
     return compile_

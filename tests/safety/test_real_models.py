@@ -1,7 +1,6 @@
 """Published architectures with every plugin on, against eager and against Dynamo's own count."""
 
 import copy
-import itertools
 
 import pytest
 import torch
@@ -12,8 +11,8 @@ from cases.real_models import MODELS, VOCAB, WITHOUT_VOCABULARY
 from support.losses import strategies
 
 OPTIONS = {"chunking.chunk_bytes": 8 * VOCAB * 4}
-SHAPES = {"static": [(3, 14), (3, 14)], "dynamic": [(3, 14), (5, 19), (6, 11)]}
-WAYS = list(itertools.product(("training", "inference"), SHAPES))
+SHAPES = {"static": [(3, 14), (3, 14)], "dynamic": [(5, 14), (7, 19), (6, 11)]}
+WAYS = [(task, shapes) for shapes in SHAPES for task in ("inference", "training")]
 # A quick run takes each model in one way, and the ways in turn.
 CASES = [
     pytest.param(name, *way, marks=() if index % len(WAYS) == turn else pytest.mark.thorough)
@@ -56,7 +55,7 @@ def test_a_model_matches_eager_with_no_extra_graph(compile_all, name, task, shap
     with fxgraft.record() as report:
         found, counts = captured(model, compile_all, batches, options=OPTIONS, dynamic=dynamic)
     if counts != (1, 0):  # else nothing could do better
-        _, inductors = captured(model, torch.compile, batches, dynamic=dynamic)
+        _, inductors = captured(model, compile_all, batches, options={"only": []}, dynamic=dynamic)
         assert counts[0] <= inductors[0] and counts[1] <= inductors[1]
 
     torch.testing.assert_close(found, steps(model, model, batches), rtol=2e-4, atol=2e-4)
