@@ -98,7 +98,7 @@ def _decline(host: Host, phase: str, error: Exception) -> None:
 def _seams() -> Iterator[tuple[Any, str, Function]]:
     for path, ours in ((seams.FORWARD_WRAPPER, _forward), (seams.BACKWARD_WRAPPER, _backward)):
         owner, name = re.split(r"[.:](?=\w+$)", path)
-        with contextlib.suppress(ImportError):  # in torch 2.11 the backward has no seam
+        with contextlib.suppress(ImportError, AttributeError):  # 2.11 has no backward seam
             yield pkgutil.resolve_name(owner), name, ours
 
 
