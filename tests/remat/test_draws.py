@@ -74,6 +74,7 @@ def test_every_region_sees_the_forwards_draw(name):
     assert gm.code.count("fxgraft_remat.replay") == (2 if name in REPLAYED else 0)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch cannot trace a Generator before")
 def test_a_draw_from_a_generator_of_its_own_is_saved():
     generator = torch.Generator()
     step = step_with(lambda x: x * torch.rand(96, 64, generator=generator))

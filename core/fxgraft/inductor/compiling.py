@@ -19,7 +19,7 @@ from fxgraft.host.host import LOADING, Host
 from fxgraft.host.match_pattern import mark_subgraphs
 from fxgraft.host.pipeline import Pipeline
 from fxgraft.host.source import first_source
-from fxgraft.inductor import scopes, seams
+from fxgraft.inductor import backward_marks, scopes, seams
 from fxgraft.inductor.adapter import StagePass
 from fxgraft.inductor.cache_folder import cache_folder_advice
 from fxgraft.inductor.config import config_patches
@@ -86,6 +86,7 @@ class Compile:
             from fxgraft.inductor.retrace import run_pre_grad
 
             run_pre_grad(self.pipeline, gm)
+        backward_marks.annotate_calls(gm)
         key = None if "post_grad" in self._missing else self._key(gm)
         trace = self._host.trace
         for stage, seam in seams.STAGE_SETTINGS.items():
@@ -147,6 +148,7 @@ class Compile:
         assert gm is not None
         if stage == "joint":
             self._ledger.joint_ran = True
+            backward_marks.mark_nodes(graph)
             inputs = graph.find_nodes(op="placeholder")
             is_joint = any(str(node.target).startswith("tangents") for node in inputs)
             self.pipeline.run(Site(stage, "joint" if is_joint else "inference"), gm)

@@ -125,6 +125,8 @@ def _call(node: Node) -> Any:
         target = getattr(target, "_inductor_lowering_output_metadata_fn", None)
         if target is None:
             return node.meta["val"]
+    if getattr(target, "__name__", "") == "control_deps":
+        target, args = args[1], args[2:]  # torch 2.11 cannot run it, and its value is its body's
     if mode.shape_env is None:
         return target(*args, **kwargs)
     if node.meta.get("unbacked_bindings"):
