@@ -24,6 +24,7 @@ class Workload:
     inputs: tuple[Any, ...]
     leaves: list[Tensor]
     peers: dict[str, Callable[..., Any]] = field(default_factory=dict)
+    floor: Callable[[], object] | None = None
 
     def step(self, fn: Callable[..., Any]) -> tuple[Tensor, ...]:
         outputs = fn(*self.inputs)  # held through the backward, as a training loop holds them
@@ -41,19 +42,54 @@ def _cross_entropy(x: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(F.linear(x, weight), labels)
 
 
+def _upcast_cross_entropy(x: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    return F.cross_entropy(F.linear(x, weight).float(), labels)
+
+
 def _auto_chunker(fn: Callable[..., Any], chunks: int) -> Callable[..., Any]:
     options: dict[str, Any] = {"auto_chunker.enable": True, "auto_chunker.num_chunk": chunks}
     return torch.compile(fn, options=options)
+
+
+def _fused_losses() -> dict[str, Callable[..., Any]]:
+    """Ready-made kernels for linear + cross-entropy, where they are installed and can run."""
+    peers: dict[str, Callable[..., Any]] = {}
+    if hasattr(F, "linear_cross_entropy"):
+        options = torch.nn.LinearCrossEntropyOptions()
+        peers["F.linear_cross_entropy"] = lambda *a: F.linear_cross_entropy(*a, options=options)
+    if torch.get_default_device().type == "cuda":
+        try:
+            from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
+        except ImportError:
+            print("  Liger is left out: pip install liger-kernel")
+        else:
+            liger = LigerFusedLinearCrossEntropyLoss()
+            peers["Liger"] = lambda x, weight, labels: liger(weight, x, labels)
+    return peers
+
+
+def _three_matmuls(x: Tensor, weight: Tensor, labels: Tensor) -> Callable[[], object]:
+    """The floor on time: whole matmuls by the default library, into buffers that exist."""
+    x, weight = x.detach(), weight.detach()
+    logits, dx, dw = x @ weight.T, torch.empty_like(x), torch.empty_like(weight)
+    products = ((x, weight.T, logits), (logits, weight, dx), (logits.T, x, dw))
+    return lambda: [torch.mm(left, right, out=out) for left, right, out in products]
 
 
 def linear() -> Workload:
     """Linear + cross-entropy, 4096 x 256 x 32768, fp32."""
     inputs = _head(4096, 256, 32768)
     peers = {f"auto-chunker, {n} chunks": _auto_chunker(_cross_entropy, n) for n in (8, 32)}
-    if hasattr(F, "linear_cross_entropy"):
-        options = torch.nn.LinearCrossEntropyOptions()
-        peers["F.linear_cross_entropy"] = lambda *a: F.linear_cross_entropy(*a, options=options)
-    return Workload(_cross_entropy, inputs, list(inputs[:2]), peers)
+    peers |= _fused_losses()
+    return Workload(_cross_entropy, inputs, list(inputs[:2]), peers, _three_matmuls(*inputs))
+
+
+def large() -> Workload:
+    """For a GPU: the head of an 8B model, 8192 x 4096 x 128256, bf16."""
+    x, weight, labels = _head(8192, 4096, 128256)
+    leaves = [t.detach().bfloat16().requires_grad_() for t in (x, weight)]
+    peers = {"auto-chunker, 8 chunks": _auto_chunker(_upcast_cross_entropy, 8)} | _fused_losses()
+    return Workload(_upcast_cross_entropy, (*leaves, labels), leaves, peers)
 
 
 def autocast() -> Workload:
@@ -67,9 +103,7 @@ def bf16() -> Workload:
     """The same with bf16 weights, and logits upcast for the loss."""
     x, weight, labels = _head(4096, 256, 32768)
     leaves = [t.detach().bfloat16().requires_grad_() for t in (x, weight)]
-    return Workload(
-        lambda x, w, y: F.cross_entropy(F.linear(x, w).float(), y), (*leaves, labels), leaves
-    )
+    return Workload(_upcast_cross_entropy, (*leaves, labels), leaves)
 
 
 def dpo() -> Workload:
@@ -132,13 +166,16 @@ def compare(workload: Workload, rounds: int, device: str, with_peers: bool) -> N
         ) ** 0.5
         steps[name] = lambda fn=fn: workload.step(fn)
     peaks = {name: peak_memory(step, device) for name, step in steps.items()}
-    times = best_times(steps, rounds, device)
+    floor = {"the three matmuls alone": workload.floor} if workload.floor else {}
+    times = best_times(steps | floor, rounds, device)
     print(f"  {'':26}{'peak MiB':>9}{'ratio':>7}{'seconds':>9}{'ratio':>7}{'gradient error':>16}")
     for name in steps:
         print(
             f"  {name:26}{peaks[name] / MIB:9.1f}{peaks[name] / peaks['inductor']:7.2f}"
             f"{times[name]:9.3f}{times[name] / times['inductor']:7.2f}{errors[name]:16.1e}"
         )
+    for name in floor:
+        print(f"  {name:42}{times[name]:9.3f}{times[name] / times['inductor']:7.2f}")
 
 
 def scaling(rounds: int, device: str) -> None:
@@ -159,7 +196,9 @@ def scaling(rounds: int, device: str) -> None:
         )
 
 
-WORKLOADS = {f.__name__: f for f in (linear, autocast, bf16, dpo, distilgpt2, distilgpt2_logits)}
+WORKLOADS = {
+    f.__name__: f for f in (linear, autocast, bf16, dpo, distilgpt2, distilgpt2_logits, large)
+}
 
 
 def main() -> None:
@@ -175,7 +214,7 @@ def main() -> None:
     if args.device != "cpu":
         torch.set_default_device(args.device)
     print(f"torch {torch.__version__}, {args.device}, {torch.get_num_threads()} threads")
-    for name in args.workloads or names:
+    for name in args.workloads or [n for n in names if n != "large" or args.device != "cpu"]:
         torch.manual_seed(0)
         torch.compiler.reset()
         print(f"\n{WORKLOADS.get(name, scaling).__doc__}")

@@ -116,7 +116,10 @@ if __name__ == "__main__":
     )
     parser.add_argument("which", choices=["blocks", "transformer", "scaling"])
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"))
     arguments = parser.parse_args()
+    if arguments.device != "cpu":
+        torch.set_default_device(arguments.device)
     torch._dynamo.config.trace_autograd_ops = True
     torch.manual_seed(0)
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")

@@ -24,6 +24,7 @@ def compiled(fn, **kwargs):
     return torch.compile(fn, backend="fxgraft", options=OPTIONS, **kwargs)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     "name", ["shifted_logits", "kl_distillation", "dpo", "bf16_autocast", "hf_llama", "grad_amax"]
 )
@@ -31,7 +32,8 @@ def test_a_head_never_holds_its_logits(name):
     module, inputs = (HEADS | TRAPS)[name](ROWS, DIM, VOCAB)
     call = compiled(module)
     assert_matches_eager(name, module, inputs, call)
-    returned = LOGITS if name == "hf_llama" else 0
+    # On a GPU, their gradient of zeros takes as much again.
+    returned = LOGITS * (1 if inputs[0].is_cpu else 2) if name == "hf_llama" else 0
     assert peak_memory(lambda: run(module, inputs, call)) <= 0.3 * LOGITS + returned
 
 
@@ -42,6 +44,7 @@ def test_default_options_hold_one_chunk_and_the_gradients():
     assert peak_memory(lambda: run(module, inputs, call)) <= 72 * MIB
 
 
+@pytest.mark.gpu
 def test_new_row_counts_stay_chunked_with_one_recompile_and_flat_memory():
     module, _ = HEADS["plain_ce"](ROWS, DIM, VOCAB)
     call, peaks = compiled(module), {}
@@ -55,6 +58,7 @@ def test_new_row_counts_stay_chunked_with_one_recompile_and_flat_memory():
     assert peaks[4000] <= 1.2 * peaks[500]
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     "use",
     [
@@ -72,6 +76,7 @@ def test_returned_logits_stay_differentiable(use):
     assert_same(*grads)
 
 
+@pytest.mark.seam
 def test_unused_logits_cost_no_matmul_in_the_backward():
     module, inputs = HEADS["logits_returned"](ROWS, DIM, VOCAB)
     loss, _ = compiled(module)(*inputs)
@@ -92,6 +97,7 @@ def test_a_second_backward_is_right(name):
         assert_same(grad, run(module, inputs, upstream=upstream)[1]["input0"])
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_evaluation_never_holds_its_logits(mode):
     module, inputs = HEADS["accuracy_returned"](ROWS, DIM, VOCAB)
@@ -101,6 +107,7 @@ def test_evaluation_never_holds_its_logits(mode):
         assert peak_memory(lambda: call(*inputs)) <= 0.1 * LOGITS
 
 
+@pytest.mark.seam
 def test_a_whole_training_step_in_one_graph_is_chunked():
     def step(x, weight, y):
         loss = F.cross_entropy(x @ weight.T, y)

@@ -28,6 +28,7 @@ def under_autocast(dtype):
     return fn
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("fn", "dtype", "upstream", "rows", "vocab", "strategy"),
     [

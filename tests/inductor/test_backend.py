@@ -34,6 +34,7 @@ def to_cos(stage="post_grad"):
     return plugin("cosine", Pass("to_cos", retarget(aten.sin.default, aten.cos.default), stage))
 
 
+@pytest.mark.seam
 @pytest.mark.parametrize("stage", ["pre_grad", "joint", "post_grad", "schedule"])
 def test_a_pass_changes_the_result_and_is_reported_at_the_users_line(stage):
     with fxgraft.record() as report:
@@ -44,6 +45,7 @@ def test_a_pass_changes_the_result_and_is_reported_at_the_users_line(stage):
     assert (remark.stage, remark.cached) == (stage, False)
 
 
+@pytest.mark.seam
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_pre_grad_rewrite_gets_its_own_backward(dynamic):
     x = X.clone().requires_grad_()
@@ -71,6 +73,7 @@ def test_a_plain_compile_afterwards_is_unaffected():
     torch.testing.assert_close(torch.compile(model, backend="fxgraft")(X), model(X))
 
 
+@pytest.mark.seam
 @pytest.mark.parametrize("through", ["config", "options"])
 def test_the_users_own_inductor_passes_still_run(through):
     calls = []

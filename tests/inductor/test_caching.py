@@ -103,6 +103,7 @@ def test_a_second_process_runs_no_pass_and_an_edited_helper_misses(site, scaler)
     assert json.loads(site.run(SCRIPT))["grad"] == 5
 
 
+@pytest.mark.seam
 @pytest.mark.usefixtures("graph_caches")
 class TestInOneProcess:
     def test_an_option_or_a_data_file_misses(self, scaler):

@@ -62,6 +62,7 @@ def unload(monkeypatch, module):
     monkeypatch.delitem(sys.modules, f"fxgraft.inductor.{module}")
 
 
+@pytest.mark.seam
 def test_a_tested_torch_has_every_seam_that_is_expected_of_it():
     assert seams.unexpected(seams.probe()) == []
 

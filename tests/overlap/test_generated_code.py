@@ -50,6 +50,7 @@ def in_flight(calls):
     return seen
 
 
+@pytest.mark.seam
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_prefetch_survives_into_the_generated_code(dynamic):
     inputs = layer_inputs()

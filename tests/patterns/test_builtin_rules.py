@@ -53,6 +53,7 @@ def test_a_replacement_gives_eagers_values(rule):
     assert matches(remarks, rule) == 1
 
 
+@pytest.mark.seam
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_mm_plus_mm_is_one_call_into_one_buffer(dynamic):
     inputs = randn((20, 24), (32, 24), (20, 40), (40, 32))

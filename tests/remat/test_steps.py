@@ -37,6 +37,7 @@ def assert_as_eager(step, *inputs, same_draws=True, **options):
     assert peak_memory(lambda: ours(*inputs)) <= peak_memory(lambda: step(*inputs))
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("block", "microbatches", "options"),
     [
@@ -55,6 +56,7 @@ def test_twelve_blocks(block, microbatches, options):
     assert_as_eager(step, torch.randn(6, 64, 64), **options)
 
 
+@pytest.mark.seam
 def test_a_selective_checkpoint_that_saves_its_matmuls():
     keep = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
     step = gradients_step(Stack((Mlp(WIDTH) for _ in range(4)), context_fn=keep))

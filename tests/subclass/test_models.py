@@ -217,6 +217,7 @@ def test_inputs_that_stop_sharing_a_size_or_a_stride():
         assert_same(fast(x, y), fn(x, y))
 
 
+@pytest.mark.seam
 @pytest.mark.usefixtures("graph_caches")
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_cache_hit_gets_the_same_wrappers(check, report, dynamic):

@@ -50,6 +50,7 @@ def is_ours(function):
     return function.__code__.co_filename.startswith("<fxgraft")
 
 
+@pytest.mark.seam
 def test_a_plain_compile_afterwards_or_without_the_plugin_gets_torchs_wrapper(ran):
     x = two(3)
     for wrappers, kwargs in [
