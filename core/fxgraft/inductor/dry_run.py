@@ -18,6 +18,7 @@ from fxgraft.host.host import Host
 from fxgraft.inductor.compiling import Compile
 from fxgraft.inductor.config import config_patches
 from fxgraft.inductor.eager import SEEDED_DRAWS, compile_lowering, inside_compile
+from fxgraft.inductor.pinning import fence
 
 
 class DryRun(Compile):
@@ -82,7 +83,7 @@ class _Interpreter(Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if getattr(target, "namespace", None) == "prims" and target._opname in SEEDED_DRAWS:
             return SEEDED_DRAWS[target._opname](*args, **kwargs)
-        if not getattr(target, "_inductor_lowering_function", False):
+        if target is fence or not getattr(target, "_inductor_lowering_function", False):
             return super().call_function(target, args, kwargs)
         tensors = list(filter(torch.is_tensor, pytree.tree_leaves((args, kwargs))))
         return compile_lowering(target, args, kwargs)(tensors)

@@ -145,7 +145,9 @@ def compile_lowering(target: Any, args: Any, kwargs: Any) -> Callable[[list[Any]
         return node
 
     args, kwargs = pytree.tree_map_only(torch.Tensor, placeholder, (args, kwargs))
-    graph.output((graph.call_function(target, args, kwargs),))
+    call = graph.call_function(target, args, kwargs)
+    call.meta["val"] = None  # torch 2.11 looks it up on every output
+    graph.output((call,))
     gm = GraphModule(torch.nn.Module(), graph)
     plain = {"cpp_wrapper": False, "max_autotune": False, "max_autotune_gemm": False}
     with (

@@ -12,7 +12,7 @@ from fxgraft.inductor.seams import REMAT_SETTING
 
 
 @contextlib.contextmanager
-def compiling(host: Host, missing: Collection[str]) -> Iterator[None]:
+def compiling(host: Host, missing: Collection[str] = ()) -> Iterator[None]:
     """``missing`` names the seams that this torch lacks. There, torch does the job itself."""
     with contextlib.ExitStack() as stack:
         if host.implementations("rematerialize") and not {"rematerialize", "joint"} & {*missing}:
