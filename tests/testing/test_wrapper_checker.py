@@ -53,6 +53,7 @@ def test_wrong_code_is_caught(text, message):
         check_wrapper(writing(text), torch.sin, pair())
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="the backward has no seam before")
 def test_the_wrapper_of_the_gradients_is_checked():
     text = "def wrap(outs): return (TwoTensor(outs[1], outs[0]),)"
     with pytest.raises(AssertionError, match="the wrap wrapper returns other values"):
