@@ -7,6 +7,8 @@ import textwrap
 import pytest
 import torch
 
+from support.pages import STARTUP
+
 # The tests compile hundreds of tiny kernels, two or more workers at a time. These settings reach
 # the processes that tests start too, each of which would spend seconds on a pool and on probes.
 _FAST = {
@@ -19,6 +21,7 @@ _FAST = {
 def pytest_configure():
     for name, value in _FAST.items():
         os.environ.setdefault(name, value)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), STARTUP]))
 
 
 def pytest_addoption(parser):

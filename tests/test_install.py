@@ -5,11 +5,10 @@ import shutil
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
 
-CHECKOUT = Path(__file__).parent.parent
+from support.pages import CHECKOUT, STARTUP
 
 
 def call(*command, **kwargs):
@@ -35,7 +34,7 @@ def source(tmp_path):
 
 def run_from(target, *arguments):
     """Run Python so that what is installed in ``target`` shadows the editable install."""
-    environment = os.environ | {"PYTHONPATH": str(target), "COLUMNS": "200"}
+    environment = os.environ | {"PYTHONPATH": f"{target}{os.pathsep}{STARTUP}", "COLUMNS": "200"}
     return call(sys.executable, *arguments, env=environment, cwd=target.parent)
 
 

@@ -16,6 +16,7 @@ from support.losses import assert_matches_eager, assert_same, strategies
 ROWS, DIM, VOCAB = 1024, 16, 4104
 LOGITS = ROWS * VOCAB * 4
 OPTIONS = {"chunking.chunk_bytes": "512KiB", "on_error": "raise"}
+QUICK = ("shifted_logits", "kl_distillation", "dpo", "bf16_autocast", "hf_llama")
 
 pytestmark = pytest.mark.filterwarnings("error:fxgraft runs a chunked loss unfused")
 
@@ -26,14 +27,22 @@ def compiled(fn, **kwargs):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "name", ["shifted_logits", "kl_distillation", "dpo", "bf16_autocast", "hf_llama", "grad_amax"]
+    "name",
+    [
+        name if name in QUICK else pytest.param(name, marks=pytest.mark.thorough)
+        for name in [*HEADS, "grad_amax"]
+    ],
 )
 def test_a_head_never_holds_its_logits(name):
     module, inputs = (HEADS | TRAPS)[name](ROWS, DIM, VOCAB)
     call = compiled(module)
     assert_matches_eager(name, module, inputs, call)
     # On a GPU, their gradient of zeros takes as much again.
-    returned = LOGITS * (1 if inputs[0].is_cpu else 2) if name == "hf_llama" else 0
+    returned = (
+        LOGITS * (1 if inputs[0].is_cpu else 2)
+        if name == "hf_llama" or "logits_returned" in name
+        else 0
+    )
     assert peak_memory(lambda: run(module, inputs, call)) <= 0.3 * LOGITS + returned
 
 

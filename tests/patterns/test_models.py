@@ -73,7 +73,7 @@ def assert_same_step(model, compiled, training):
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("family", ["Llama", "Qwen3"])
+@pytest.mark.parametrize("family", ["Llama", pytest.param("Qwen3", marks=pytest.mark.thorough)])
 def test_every_site_matches_in_all_eight_combinations(family, dtype, training, dynamic):
     model, backend = build(family, dtype), PreGrad(rules)
     assert_same_step(model, backend.compile(model, dynamic=dynamic), training)

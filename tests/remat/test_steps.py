@@ -41,14 +41,18 @@ def assert_as_eager(step, *inputs, same_draws=True, **options):
 @pytest.mark.parametrize(
     ("block", "microbatches", "options"),
     [
-        pytest.param(Mlp, 1, {}, id="mlp"),
+        pytest.param(Mlp, 1, {}, id="mlp", marks=pytest.mark.thorough),
         pytest.param(partial(Mlp, dropout=0.1), 1, {"same_draws": False}, id="dropout"),
         pytest.param(
-            partial(Mlp, dropout=0.1), 1, {"inductor.fallback_random": True}, id="eager dropout"
+            partial(Mlp, dropout=0.1),
+            1,
+            {"inductor.fallback_random": True},
+            id="eager dropout",
+            marks=pytest.mark.thorough,
         ),
         pytest.param(Attention, 1, {}, id="attention"),
         pytest.param(Mlp, 2, {}, id="two microbatches"),
-        pytest.param(Mlp, 3, {}, id="three microbatches"),
+        pytest.param(Mlp, 3, {}, id="three microbatches", marks=pytest.mark.thorough),
     ],
 )
 def test_twelve_blocks(block, microbatches, options):
@@ -191,6 +195,7 @@ def test_a_cached_step_keeps_its_draws_and_its_remarks(graph_caches):
         assert {r.cached for r in report.remarks if r.plugin == "remat"} == {cached}
 
 
+@pytest.mark.thorough
 def test_a_transformer_step_trains_as_eager_and_chunking_cuts_its_loss():
     vocabulary, rows = 4096, 512
     model = Transformer(vocabulary, WIDTH, depth=2)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from support.pages import CHECKOUT, DOCS, blocks
+from support.pages import CHECKOUT, DOCS, STARTUP, blocks
 
 # The environment has no scripts but fxgraft's, since it borrows every other package.
 PRELUDE = 'pip() { python -m pip "$@"; }; pytest() { python -m pytest "$@"; }\n'
@@ -27,8 +27,9 @@ class Shell:
         borrowed = [path for path in sys.path if path.endswith(("site-packages", "dist-packages"))]
         Path(packages, "borrowed.pth").write_text("\n".join(borrowed))
         ours = ("PYTHONPATH", "PYTEST_", "TRITON_INTERPRET")
-        self._variables = {k: v for k, v in os.environ.items() if not k.startswith(ours)} | {
+        self.variables = {k: v for k, v in os.environ.items() if not k.startswith(ours)} | {
             "PATH": f"{self.root / 'bin'}{os.pathsep}{os.environ['PATH']}",
+            "PYTHONPATH": STARTUP,
             "COLUMNS": "200",
             "PIP_NO_INDEX": "1",
             "PIP_NO_BUILD_ISOLATION": "0",  # which is how pip spells --no-build-isolation
@@ -39,7 +40,7 @@ class Shell:
         """Run a script that must succeed, keep its last folder, and return what it printed."""
         command = ["bash", "-ec", f"{PRELUDE}{script}\npwd", "bash", *map(str, args)]
         done = subprocess.run(
-            command, cwd=self.folder, env=self._variables, capture_output=True, text=True
+            command, cwd=self.folder, env=self.variables, capture_output=True, text=True
         )
         assert done.returncode == 0, done.stdout + done.stderr
         output, _, folder = done.stdout.rstrip("\n").rpartition("\n")
@@ -66,6 +67,8 @@ def test_the_template_installs_as_it_stands_is_discovered_and_passes_its_tests(s
 
 
 def test_the_tutorial_works_as_written(shell):
+    # The test above runs all of the template's own tests.
+    shell.variables["PYTEST_ADDOPTS"] = "-k 'log_softmax or rules_hold'"
     output = ""
     for block in blocks((DOCS / "tutorial.md").read_text()):
         if block.language == "sh":
