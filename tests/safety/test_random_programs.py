@@ -53,9 +53,9 @@ def assert_as_eager(program, found, expected):
 def test_a_random_program_matches_eager(compile_all):
     seen = collections.Counter()
 
-    def check(program, expected, options):
+    def check(program, expected, compile_, **kwargs):
         torch.compiler.reset()
-        compiled = compile_all(program.function(), options, dynamic=program.dynamic)
+        compiled = compile_(program.function(), dynamic=program.dynamic, **kwargs)
         assert_as_eager(program, outcome(program, compiled), expected)
 
     @seed(int(os.environ.get("FXGRAFT_SEED", "0")))
@@ -74,12 +74,13 @@ def test_a_random_program_matches_eager(compile_all):
             reject()
         try:
             with fxgraft.record() as report:
-                check(program, expected, OPTIONS)
+                check(program, expected, compile_all, options=OPTIONS)
         except Exception:
             try:
-                check(program, expected, {"disable": "chunking,overlap,patterns,remat,subclass"})
-            except Exception:
-                seen["wrong with no plugin too"] += 1
+                check(program, expected, torch.compile)
+            except Exception as error:
+                print(f"Inductor fails too: {str(error)[:200]}{program}")
+                seen["wrong under Inductor too"] += 1
                 reject()
             raise
         seen["programs"] += 1
@@ -87,5 +88,5 @@ def test_a_random_program_matches_eager(compile_all):
 
     run()
     print(dict(seen))
-    assert seen["wrong with no plugin too"] <= COUNT / 5
+    assert seen["wrong under Inductor too"] <= COUNT / 5
     assert {"chunking", "patterns", "subclass"} <= set(seen)
