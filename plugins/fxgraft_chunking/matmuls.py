@@ -10,6 +10,7 @@ from torch import Tensor
 from fxgraft.inductor import onednn
 
 _STRIP = 512
+_COLUMNS = 2048
 _SMALL_PRODUCT = 1 << 24
 """Multiplications below which a library's speed matters less than the cost of a call."""
 
@@ -24,6 +25,10 @@ def write_product(
         # It cannot write in place, so it goes by strips that stay in cache.
         for part, a, b, is_first in _strips(out, left, right):
             _put(part, onednn.matmul(a, b), add or not is_first)
+    elif out.is_cpu and out.dtype == torch.float32 and not add:
+        # BLAS clears its output first. A strip of the logits is still in cache when it is filled.
+        for part, columns in zip(out.split(_COLUMNS, 1), right.split(_COLUMNS, 1)):
+            part.addmm_(left, columns, beta=0)
     else:
         out.addmm_(left, right, beta=int(add))
 
