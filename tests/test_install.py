@@ -38,6 +38,7 @@ def run_from(target, *arguments):
     return call(sys.executable, *arguments, env=environment, cwd=target.parent)
 
 
+@pytest.mark.thorough
 def test_the_demo_runs_from_a_wheel(source, tmp_path):
     pip("wheel", source, "--wheel-dir", tmp_path)
     pip("install", *tmp_path.glob("*.whl"), "--target", target := tmp_path / "installed")

@@ -16,7 +16,7 @@ from support.losses import assert_matches_eager, assert_same, strategies
 ROWS, DIM, VOCAB = 1024, 16, 4104
 LOGITS = ROWS * VOCAB * 4
 OPTIONS = {"chunking.chunk_bytes": "512KiB", "on_error": "raise"}
-QUICK = ("shifted_logits", "kl_distillation", "dpo", "bf16_autocast", "hf_llama")
+QUICK = ("shifted_logits", "kl_distillation", "dpo")
 
 pytestmark = pytest.mark.filterwarnings("error:fxgraft runs a chunked loss unfused")
 
@@ -131,6 +131,7 @@ def test_a_whole_training_step_in_one_graph_is_chunked():
     assert strategies(report) == ["single pass"]
 
 
+@pytest.mark.thorough
 def test_a_second_process_is_chunked_from_the_cache(site):
     script = """
         import json, sys, torch, fxgraft

@@ -18,6 +18,11 @@ DYNAMIC = [
     *("plain_ce", "shifted_logits", "dpo", "bce_with_logits", "time_major_shifted", "codebooks"),
     *("arange_indexing_3d", "orpo_on_halves", "temperature_for_each_sequence", "flattened_mse"),
 ]
+CHUNKED = [
+    pytest.param(name, marks=() if name in HEADS | TRAPS else pytest.mark.thorough)
+    for name in ALL
+    if name != "gather_across_rows"
+]
 
 
 def watching_for_logits(found):
@@ -34,7 +39,7 @@ def watching_for_logits(found):
     return plugin("watch", fxgraft.Pass("watch", watch, "joint", after=["chunking"]))
 
 
-@pytest.mark.parametrize("name", [name for name in ALL if name != "gather_across_rows"])
+@pytest.mark.parametrize("name", CHUNKED)
 def test_a_head_is_chunked_and_matches_eager(name):
     module, inputs = ALL[name](ROWS, DIM, VOCAB)
     large = []

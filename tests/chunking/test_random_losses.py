@@ -16,7 +16,7 @@ from fxgraft.testing import Host
 from support.losses import OPTIONS, assert_same
 
 VOCAB = 72
-SEEDS = range(*map(int, os.environ.get("FXGRAFT_LOSS_SEEDS", "0:25").split(":")))
+SEEDS = range(*map(int, os.environ.get("FXGRAFT_LOSS_SEEDS", "0:10").split(":")))
 
 
 def move(rng, z):

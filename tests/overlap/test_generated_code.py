@@ -135,6 +135,7 @@ def test_pointwise_regions_hide_a_transfer_and_stay_whole():
     assert len(calls) <= len(plain) + 1
 
 
+@pytest.mark.thorough
 def test_pinning_adds_no_kernel_to_layers_with_norms_and_residuals():
     def fn(h, shards):
         for shard in shards:
@@ -150,6 +151,7 @@ def test_pinning_adds_no_kernel_to_layers_with_norms_and_residuals():
     assert sorted(calls) == sorted(plain)
 
 
+@pytest.mark.thorough
 def test_a_large_kernel_is_not_cut_in_two_to_hide_a_small_transfer():
     def fn(x, scale):
         return x.sin().cos() * reduced(scale.sum())
@@ -201,6 +203,7 @@ def test_nodes_that_other_passes_pinned_or_lowered_are_scheduled():
     assert in_flight(without_kernels(calls)) == [("mm", 1), ("mm", 1), ("mm", 0)]
 
 
+@pytest.mark.thorough
 def test_a_size_read_from_data_and_a_mutated_input_work():
     def fn(h, shard, mask, count):
         rows = h[mask]

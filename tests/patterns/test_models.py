@@ -100,6 +100,7 @@ def test_a_checkpointed_llama_matches_inside_its_layers():
     assert all("modeling_llama.py" in remark.source for remark in host.remarks)
 
 
+@pytest.mark.thorough
 def test_llamas_layers_train_through_inductor_with_dynamic_shapes():
     layer = build("Llama").model.layers[0]
     model = torch.nn.Sequential(layer.input_layernorm, layer.mlp)

@@ -190,6 +190,7 @@ def test_a_required_pattern_that_misses_stops_the_compile():
         sweep(torch.sin, rules, require_patterns=["cancle"])
 
 
+@pytest.mark.thorough
 def test_a_required_pattern_may_match_in_the_backward_alone():
     rules = one_rule(chain(aten.cos), torch.cos, name="cosine")
     options = {"plugins": [serving(rules)], "require_patterns": ["cosine"]}
@@ -303,6 +304,7 @@ print([(r.plugin, r.message) for r in report.remarks], hits)
 """
 
 
+@pytest.mark.thorough
 def test_an_installed_plugin_needs_nothing_but_its_rules_and_hits_the_cache(site):
     site.install("acme", f"{ACME}# {uuid.uuid4()}")
     remarks = "[('acme', 'rms_norm: 1 match, 6 nodes replaced')]"

@@ -128,6 +128,7 @@ def noisy_step(weight):
     return step
 
 
+@pytest.mark.thorough
 def test_with_fallback_random_a_compiled_step_draws_as_eager_does_at_any_size():
     step = noisy_step(torch.randn(64, 64, requires_grad=True))
     options = {"inductor": {"fallback_random": True}}

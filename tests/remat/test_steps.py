@@ -42,7 +42,13 @@ def assert_as_eager(step, *inputs, same_draws=True, **options):
     ("block", "microbatches", "options"),
     [
         pytest.param(Mlp, 1, {}, id="mlp", marks=pytest.mark.thorough),
-        pytest.param(partial(Mlp, dropout=0.1), 1, {"same_draws": False}, id="dropout"),
+        pytest.param(
+            partial(Mlp, dropout=0.1),
+            1,
+            {"same_draws": False},
+            id="dropout",
+            marks=pytest.mark.thorough,
+        ),
         pytest.param(
             partial(Mlp, dropout=0.1),
             1,
@@ -50,7 +56,7 @@ def assert_as_eager(step, *inputs, same_draws=True, **options):
             id="eager dropout",
             marks=pytest.mark.thorough,
         ),
-        pytest.param(Attention, 1, {}, id="attention"),
+        pytest.param(Attention, 1, {}, id="attention", marks=pytest.mark.thorough),
         pytest.param(Mlp, 2, {}, id="two microbatches"),
         pytest.param(Mlp, 3, {}, id="three microbatches", marks=pytest.mark.thorough),
     ],
@@ -70,6 +76,7 @@ def test_a_selective_checkpoint_that_saves_its_matmuls():
     assert_as_eager(step, x)
 
 
+@pytest.mark.thorough
 def test_gradients_that_add_to_existing_ones_are_not_all_held():
     model, x = Stack(Mlp(WIDTH) for _ in range(6)), torch.randn(16, WIDTH)
     twin = copy.deepcopy(model)
@@ -83,6 +90,7 @@ def test_gradients_that_add_to_existing_ones_are_not_all_held():
     torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (model, twin)))
 
 
+@pytest.mark.thorough
 def test_two_backward_calls_in_a_row_each_recompute():
     model = Stack(Mlp(WIDTH) for _ in range(4))
     parameters = list(model.parameters())
@@ -114,6 +122,7 @@ def test_a_gradient_penalty():
     assert any(remark.data.get("recomputed") for remark in report.remarks)
 
 
+@pytest.mark.thorough
 def test_an_auxiliary_loss_on_each_block_does_not_recompute_all_at_once():
     blocks = [Mlp(WIDTH) for _ in range(8)]
     parameters = [parameter for block in blocks for parameter in block.parameters()]

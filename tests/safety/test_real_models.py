@@ -1,6 +1,7 @@
 """Published architectures with every plugin on, against eager and against Dynamo's own count."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -12,12 +13,13 @@ from support.losses import strategies
 
 OPTIONS = {"chunking.chunk_bytes": 8 * VOCAB * 4}
 SHAPES = {"static": [(3, 14), (3, 14)], "dynamic": [(5, 14), (7, 19), (6, 11)]}
-WAYS = [(task, shapes) for shapes in SHAPES for task in ("inference", "training")]
-# A quick run takes each model in one way, and the ways in turn.
+# A quick run takes each model in one way. Dynamic shapes take ten times as long to trace.
+QUICK = dict.fromkeys(MODELS, ("training", "static")) | {"gpt2": ("training", "dynamic")}
+QUICK |= dict.fromkeys(("gemma", "mixtral", "vit"), ("inference", "static"))
 CASES = [
-    pytest.param(name, *way, marks=() if index % len(WAYS) == turn else pytest.mark.thorough)
-    for index, name in enumerate(MODELS)
-    for turn, way in enumerate(WAYS)
+    pytest.param(name, *way, marks=() if way == QUICK[name] else pytest.mark.thorough)
+    for name in MODELS
+    for way in itertools.product(("training", "inference"), SHAPES)
 ]
 
 

@@ -208,6 +208,7 @@ def test_a_size_that_a_decomposition_specialises(monkeypatch, ran):
     assert ran(fast, x)[1] == FORWARD and rows == [3, 3]
 
 
+@pytest.mark.thorough
 def test_inputs_that_stop_sharing_a_size_or_a_stride():
     def fn(x, y):
         return x.sin(), y.cos()
@@ -253,6 +254,7 @@ def test_a_backward_inside_a_compiled_function_does_not_compile_the_wrappers():
     assert __file__ in files and not any(file.startswith("<fxgraft") for file in files)
 
 
+@pytest.mark.thorough
 def test_compiled_autograd():
     x = two(3).requires_grad_()
     loss = compiled(lambda x: x.sin())(x).sum()

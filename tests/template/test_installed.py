@@ -66,9 +66,8 @@ def test_the_template_installs_as_it_stands_is_discovered_and_passes_its_tests(s
     assert "skipped" not in summary or sys.platform != "linux"  # where Triton is always there
 
 
+@pytest.mark.thorough
 def test_the_tutorial_works_as_written(shell):
-    # The test above runs all of the template's own tests.
-    shell.variables["PYTEST_ADDOPTS"] = "-k 'log_softmax or rules_hold'"
     output = ""
     for block in blocks((DOCS / "tutorial.md").read_text()):
         if block.language == "sh":
