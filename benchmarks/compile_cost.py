@@ -11,6 +11,7 @@ cache folder, but for Inductor's probes of the machine, which any earlier compil
 from __future__ import annotations
 
 import argparse
+import gc
 import os
 import shutil
 import subprocess
@@ -99,6 +100,7 @@ def host_time() -> None:
     from fxgraft.inductor.key import cache_key
 
     spent = []
+    gc.disable()  # or a collection of torch's garbage lands in whichever pass is running
 
     def timed(fn):
         def run(*args, **kwargs):
@@ -116,6 +118,7 @@ def host_time() -> None:
     def measure(layers: int, **options: object) -> tuple[float, float]:
         model = Model(VOCABULARY["idle"], layers)
         torch.compiler.reset()
+        gc.collect()
         spent.clear()
         start = time.process_time()
         testing.Host(options={"only": None} | options).compile(model)().backward()
