@@ -1,0 +1,120 @@
+"""Describes all that a program can rely on. Run as a script, it prints that as JSON."""
+
+import argparse
+import dataclasses
+import importlib
+import inspect
+import json
+import pkgutil
+import re
+
+import torch
+
+import fxgraft
+from fxgraft import hookspecs
+from fxgraft.cli.main import COMMANDS
+from fxgraft.host.host import Host
+
+# These add passes only when they are set.
+_ALL_PASSES = {"patterns.remove_dead_code": True, "patterns.reorder_for_locality": True}
+
+
+def public_names():
+    """``module:name`` for each name in an ``__all__``."""
+    found = pkgutil.walk_packages(fxgraft.__path__, "fxgraft.")
+    modules = ["fxgraft", *(info.name for info in found if "__main__" not in info.name)]
+    return [
+        f"{module}:{name}"
+        for module in modules
+        for name in getattr(importlib.import_module(module), "__all__", ())
+    ]
+
+
+def parameters(function):
+    """Each one's name, kind, and default or None."""
+    try:
+        found = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [
+        [p.name, p.kind.name, None if p.default is p.empty else _text(p.default)]
+        for p in found
+        if p.name != "self" and not p.name.startswith("_")
+    ]
+
+
+def _text(value):
+    return re.sub(r" at 0x\w+", "", repr(value))
+
+
+def describe(value):
+    if inspect.isfunction(value):
+        return {"parameters": parameters(value)}
+    if not inspect.isclass(value):
+        return {}
+    own = [base for base in value.__mro__ if base.__module__.startswith("fxgraft")]
+    names = {name for base in own for name in (*vars(base), *inspect.get_annotations(base))}
+    members = {name: getattr(value, name, None) for name in sorted(names) if name[0] != "_"}
+    return {
+        # Only the host makes a Context, so its constructor is no promise.
+        "parameters": [] if value is fxgraft.Context else parameters(value),
+        "bases": [b.__name__ for b in value.__mro__[1:] if issubclass(b, BaseException)],
+        "members": {n: parameters(m) if inspect.isfunction(m) else [] for n, m in members.items()},
+    }
+
+
+def hooks():
+    specs = {n: f for n, f in vars(hookspecs).items() if hasattr(f, "fxgraft_spec")}
+    return {name: list(inspect.signature(spec).parameters) for name, spec in specs.items()}
+
+
+def options():
+    host = Host()
+    owners = {"": host.options} | {f"{p.name}.": p.options for p in host.plugins if p.builtin}
+    return {
+        prefix + field.name: _text(getattr(values, field.name))
+        for prefix, values in owners.items()
+        for field in (dataclasses.fields(values) if values else ())
+    }
+
+
+def steps():
+    """The stages in which each name that ``before`` and ``after`` may use stands."""
+    from fxgraft.host.pipeline import Pipeline
+
+    found = {}
+    for stage, ordered in Pipeline(Host(_ALL_PASSES)).steps.items():
+        for step in ordered:
+            found[f"{stage} {step.name}"] = True
+    return found
+
+
+def op_schemas():
+    Host()
+    for name in public_names():
+        pkgutil.resolve_name(name)
+    schemas = (s for s in torch._C._jit_get_all_schemas() if s.name.startswith("fxgraft"))
+    return {schema.name: str(schema) for schema in schemas}
+
+
+def flags():
+    found = {}
+    for name, command in COMMANDS.items():
+        command.add_arguments(parser := argparse.ArgumentParser())
+        for action in parser._actions:
+            found |= {f"{name} {flag}": action.nargs for flag in action.option_strings}
+    return found
+
+
+TABLES = {"options": options, "steps": steps, "ops": op_schemas, "flags": flags}
+
+if __name__ == "__main__":
+    names = {name: describe(pkgutil.resolve_name(name)) for name in public_names()}
+    surface = {"names": names, "hooks": hooks()} | {key: read() for key, read in TABLES.items()}
+    sections = (
+        f'"{key}": {{\n'
+        + ",\n".join(f"  {json.dumps(k)}: {json.dumps(v)}" for k, v in sorted(rows.items()))
+        + "\n}"
+        for key, rows in surface.items()
+    )
+    print("{\n" + ",\n".join(sections) + "\n}")
