@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
@@ -35,6 +36,16 @@ class Remark:
         suffix = f" ({', '.join(notes)})" if notes else ""
         return f"{self.plugin} {self.status}: {self.message}{suffix}"
 
+    def publish(self) -> None:
+        """Report something that happened at run time, where a plugin has no ``ctx``.
+
+        It goes to the log and to every ``record()`` block that is open now. Blocks of other
+        threads count too, because autograd may run a backward on a thread of its own.
+        """
+        logging.getLogger("fxgraft").info("%s", self)
+        for report in list(_open_reports):
+            report.remarks.append(self)
+
 
 def replay_advice(data: Mapping[str, Any]) -> str:
     """What to tell the user of the reproducer that a "failed" remark's data names."""
@@ -52,24 +63,26 @@ class Report:
 
     def __init__(self) -> None:
         self.remarks: list[Remark] = []
-        self._open = True
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.remarks)) or "no remarks"
 
 
 _recording: ContextVar[tuple[Report, ...]] = ContextVar("fxgraft_recording", default=())
+_open_reports: list[Report] = []
+"""The open blocks of all threads."""
 
 
 @contextlib.contextmanager
 def record() -> Iterator[Report]:
-    """Collect the remarks of every compile that this thread starts inside the block."""
+    """Collect the remarks of this thread's compiles in the block, and any made at run time."""
     report = Report()
     token = _recording.set((*_recording.get(), report))
+    _open_reports.append(report)
     try:
         yield report
     finally:
-        report._open = False
+        _open_reports.remove(report)
         _recording.reset(token)
 
 
@@ -84,7 +97,8 @@ class Recorder:
         self._at_start = _recording.get()
 
     def reports(self) -> list[Report]:
-        return [r for r in dict.fromkeys((*self._at_start, *_recording.get())) if r._open]
+        known = dict.fromkeys((*self._at_start, *_recording.get()))
+        return [report for report in known if report in _open_reports]
 
     def add(self, remark: Remark) -> None:
         for report in self.reports():

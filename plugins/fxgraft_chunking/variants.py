@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
+import fxgraft
 from fxgraft.inductor.kernels import RowKernel
 from fxgraft_chunking.program import loads
 from fxgraft_chunking.stages import Stages
@@ -32,9 +33,7 @@ class Variant:
                 run = kernel.prepare(blocks, fixed)
             except Exception as error:
                 self._choices = choices[1:]
-                if not self._choices:
-                    message = f"fxgraft runs a chunked loss unfused: it failed to compile: {error}"
-                    warnings.warn(message, RuntimeWarning, stacklevel=1)
+                _report_failure(error, is_last=len(choices) == 1)
                 continue
             values = run(*blocks, *fixed)
             return values if writes else self.stages.store(values, *blocks, *fixed)
@@ -53,5 +52,29 @@ def variant_for(text: str, inputs: Mapping[int, Tensor], sizes: Sequence[int]) -
     ]
     key, known = (*layouts, *sizes), _variants.setdefault(text, {})
     if key not in known:
+        if len(known) == MAX_VARIANTS:
+            _report(
+                "declined",
+                f"a chunked loss has compiled its kernel for {MAX_VARIANTS} sets of sizes other "
+                "than the rows, and runs unfused for any more. Pad those sizes to fewer values",
+            )
         known[key] = Variant(Stages(program, inputs, sizes), compiled=len(known) < MAX_VARIANTS)
     return known[key]
+
+
+def _report_failure(error: Exception, is_last: bool) -> None:
+    cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+    if is_last:
+        message = "runs a chunked loss unfused: it failed to compile"
+        _report("failed", f"{message}: {cause}")
+        warnings.warn(f"fxgraft {message}: {error}", RuntimeWarning, stacklevel=1)
+    else:
+        _report(
+            "declined",
+            f"a chunked loss takes one more chunk of memory: its in-place kernel failed to "
+            f"compile: {cause}",
+        )
+
+
+def _report(status: Literal["declined", "failed"], message: str) -> None:
+    fxgraft.Remark("chunking", status, message, stage="run").publish()
