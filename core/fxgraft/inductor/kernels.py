@@ -50,7 +50,7 @@ class RowKernel:
             with compile_lock:
                 compiled = next((run for fits, run in self._variants if fits(rows)), None)
                 if compiled is None:
-                    with _outside_any_op():
+                    with _outside_any_op(), _marked_as_compiling():
                         self._variants.append(self._compile(blocks, fixed))
                     compiled = self._variants[-1][1]
                 self._by_rows[rows] = compiled
@@ -101,3 +101,16 @@ def _outside_any_op() -> Iterator[None]:
         torch._C._DisableAutocast(),
     ):
         yield
+
+
+@contextlib.contextmanager
+def _marked_as_compiling() -> Iterator[None]:
+    """FX marks a trace in a global flag, and a compiled function refuses to run under that flag.
+
+    So other threads would fail while this one traces, unless torch knows that it is a compile.
+    """
+    outer, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = outer
