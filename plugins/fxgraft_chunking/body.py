@@ -16,6 +16,7 @@ import torch
 from torch.fx import Node
 from torch.utils._pytree import tree_map_only
 
+from fxgraft.inductor.nodes import guess_size
 from fxgraft.inductor.sizes import size_key
 from fxgraft_chunking.editor import Editor, inverse
 from fxgraft_chunking.nodes import (
@@ -42,6 +43,10 @@ from fxgraft_chunking.program import (
 from fxgraft_chunking.region import Region
 from fxgraft_chunking.rows import Layout, Order, from_base, is_partial, to_base
 from fxgraft_chunking.scale_rules import is_zero
+from fxgraft_chunking.trial import BadStep, try_on_fakes
+
+_TRIAL_ROWS = (2, 3, 1)
+"""A wrong size can equal one of these by chance, or broadcast with 1, but cannot fit all three."""
 
 
 class Body:
@@ -59,8 +64,14 @@ class Body:
         self._editor, self._region, self._stand_ins = editor, region, stand_ins
         self._values: dict[Node, Ref] = {}
         self._inputs: dict[Any, Ref] = {}
+        self._origins: dict[int, Node] = {}
+        """For each step, the member that it helps to compute."""
         for node in members:
+            first = len(self.program.steps)
             self._values[node] = self._translate(node)
+            self._origins |= dict.fromkeys(range(first, len(self.program.steps)), node)
+        if not any(step.op == "block" for step in self.program.steps):
+            self._held_rows(None)  # a loop learns its device and its rows from a block
 
     def export(self, node: Node, dtype: torch.dtype, exact: bool) -> None:
         """Make a member the loop's next result."""
@@ -77,6 +88,18 @@ class Body:
             join = "rows"
         stored = [self._size(size) for size in sizes]
         self.program.results.append(Result(block.step, join, stored, dtype, exact))
+
+    def check(self) -> None:
+        """Run the program on fake tensors, and decline if a step fails or a result is misshapen."""
+        sizes = [guess_size(size) for size in self.sizes]
+        examples = [value(node) for node in self.tensors]
+        for rows in _TRIAL_ROWS:
+            try:
+                try_on_fakes(self.program, examples, sizes, rows)
+            except BadStep as error:
+                node = self._origins.get(error.step, self._region.seed)
+                reason = f"its loop cannot run on a chunk of {rows} rows: {error}"
+                raise Declined(reason, node) from error
 
     def restore(self, node: Node, travelled: Node) -> Node:
         """In the graph: the loop's result for ``node``, back in that node's shape."""
@@ -258,15 +281,19 @@ class Body:
             block = self._call(aten.permute.default, block, inverse(order))
         return self._moved(block, last.holder, use.holder)
 
-    def _mask(self, order: Order | None, use: Operand, rank: int) -> Ref:
-        """True for the block's rows that ``order`` holds, lined up with ``use``."""
+    def _held_rows(self, order: Order | None) -> Ref:
+        """True for the block's rows that ``order`` holds."""
         editor = self._editor
         if ("mask", order) not in self._inputs:
             rows = [self._region.rows] if order is None else list(order.result)
             options = {"dtype": torch.bool, "device": value(self._region.seed).device}
             held = to_base(editor, order, editor.call(aten.full.default, rows, True, **options))
             self._inputs["mask", order] = self._input("block", held)
-        mask = self._call(aten.unsqueeze.default, self._inputs["mask", order], 1)
+        return self._inputs["mask", order]
+
+    def _mask(self, order: Order | None, use: Operand, rank: int) -> Ref:
+        """``_held_rows``, lined up with ``use``."""
+        mask = self._call(aten.unsqueeze.default, self._held_rows(order), 1)
         mask = self._call(aten.expand.default, mask, [Rows(), use.inner])
         return self._call(aten.reshape.default, mask, _along(use.holder, rank, Rows(use.inner)))
 

@@ -118,9 +118,10 @@ def _plan(gm: GraphModule, seed: Node, dim: int, ctx: fxgraft.Context) -> _Plan:
         copies[node] = graph.node_copy(node, copies.__getitem__)
     editor, start = Editor(graph), copies[seed]
     if packet(start) is aten.bmm:
-        reshaped = respell(editor, start)
+        reshaped = respell(editor, start).get(start)
         if reshaped is None:
             raise Declined("the logits come from a batch of different matrices", seed)
+        editor.replace(start, reshaped)
         start = reshaped.all_input_nodes[0]
     if hint(shape(start)[dim]) < 2:
         raise Declined("the logits have only one row", seed)

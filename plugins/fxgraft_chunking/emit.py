@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -55,9 +56,9 @@ class Emitter:
             self._finish(code, early, outputs[: len(early)])
 
         with editor.before(self._place(second), like=second.results[0]):
-            factor = editor.reshape(deferral.factor, [])
+            factor = self._finite_or_nan(editor.reshape(deferral.factor, []))
             late = [
-                editor.call(aten.mul.Tensor, output, factor) if node in deferral.scaled else output
+                self._scaled(output, factor) if node in deferral.scaled else output
                 for node, output in zip(second.results, outputs[len(early) :])
             ]
             if deferral.zeros:
@@ -65,6 +66,21 @@ class Emitter:
                 late = self._redo(fallback, late, deferral.zeros)
             self._finish(code, second.results, late)
         self._commit()
+
+    def _finite_or_nan(self, factor: Node) -> Node:
+        """Eager applies an infinite factor before it sums terms of both signs, which gives NaN."""
+        call = self._editor.call
+        is_finite = call(aten.lt.Scalar, call(aten.abs.default, factor), math.inf)
+        return call(aten.where.self, is_finite, factor, self._editor.full([], math.nan, factor))
+
+    def _scaled(self, gradient: Node, factor: Node) -> Node:
+        """``gradient * factor``, in which a zero stays zero even if the factor is NaN.
+
+        Eager never multiplies an ignored or sliced-off row: it selects a zero for it.
+        """
+        call = self._editor.call
+        product = call(aten.mul.Tensor, gradient, factor)
+        return call(aten.where.self, call(aten.eq.Scalar, gradient, 0), gradient, product)
 
     def _place(self, loop: Loop) -> Node:
         """The first outside user of a result: the loop waits until it is needed."""
@@ -102,6 +118,7 @@ class Emitter:
             text = code.program.dumps()
         except TypeError as error:
             raise Declined(str(error), self._region.seed) from None
+        code.check()
         rows = {"rows": self._region.rows, "chunk_rows": self._chunk_rows}
         return {"program": text, "tensors": code.tensors, "sizes": code.sizes, **rows}
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterator
 
+import torch
 from torch.fx import Node
 
 import fxgraft
@@ -25,6 +26,7 @@ from fxgraft_chunking.nodes import (
     is_view,
     packet,
     shape,
+    tensors,
     value,
 )
 from fxgraft_chunking.placement import Operand, Placement, Placer
@@ -94,9 +96,11 @@ class Region:
             node.replace_all_uses_with(self._editor.size(value(node)))
             return
         known = {source: self.layouts[source] for source in sources}
-        previous, following = node.prev, node.next
-        if respell(self._editor, node, known[sources[0]]):
-            for new in list(_between(previous, following)):
+        previous = node.prev
+        if replacements := respell(self._editor, node, known[sources[0]]):
+            added = list(_between(previous, node))
+            self._replace(node, replacements)
+            for new in added:
                 if new.op == "call_function" and new.users and new not in self.members:
                     self._push(new)
             return
@@ -113,6 +117,8 @@ class Region:
             layout = operand.layout
             if layout is None or source in self.members or source.op != "call_function":
                 continue
+            if not source.users:  # pulling an earlier input has replaced it
+                continue
             if self._is_wide(source, layout) or (
                 source in self._leads_on and packet(source) not in MATMULS
             ):
@@ -123,19 +129,44 @@ class Region:
             return False
         if packet(node) in MATMULS and hint(layout.width(shape(node))) <= depth(node):
             return False
-        users = [user for user in node.users if user in self.members]
-        if new := respell(self._editor, node):
-            for user in users:
-                inputs = self.members[user].inputs
-                if node in inputs:
-                    inputs[new] = inputs.pop(node)
-            return self._pull(new, layout)
+        if replacements := respell(self._editor, node):
+            self._replace(node, replacements)
+            return node in replacements and self._pull(replacements[node], layout)
         placement = self._placer.backward(node, layout)
-        if placement is not None:
-            self._add(node, placement)
-        return placement is not None
+        if placement is None or self._stray_device(node, placement):
+            return False
+        self._add(node, placement)
+        return True
+
+    def _stray_device(self, node: Node, placement: Placement) -> torch.device | None:
+        """A loop keeps all rows on the device of the logits. This finds any other."""
+        devices = (t.device for n in (node, *placement.inputs) for t in tensors(n))
+        return next((device for device in devices if device != value(self.seed).device), None)
+
+    def _replace(self, node: Node, replacements: dict[Node, Node]) -> None:
+        """Put the canonical form of ``node`` in its place."""
+        for old, new in replacements.items():
+            for user in list(old.users):
+                self._redirect(user, old, new)
+        for old in dict.fromkeys([*replacements, node]):
+            for table in (self.members, self.layouts, self.wide):
+                table.pop(old, None)
+            self.costly.discard(old)
+            self._editor.graph.erase_node(old)
+
+    def _redirect(self, user: Node, old: Node, new: Node) -> None:
+        """Every change of an input goes through here, since placements name inputs by node."""
+        if user in self.members:
+            inputs = self.members[user].inputs
+            if new in user.all_input_nodes and inputs.get(new) != inputs.get(old):
+                raise Declined(f"{user.target} takes one value with its rows in two ways", user)
+            if old in inputs:
+                inputs[new] = inputs.pop(old)
+        user.replace_input_with(old, new)
 
     def _add(self, node: Node, placement: Placement) -> None:
+        if device := self._stray_device(node, placement):
+            raise Declined(f"{node.target} has rows on {device}, away from the logits", node)
         self.members[node] = placement
         if isinstance(placement.result, Operand):
             layout = placement.result.layout
@@ -173,10 +204,7 @@ class Region:
                 with graph.inserting_after(node):
                     twin = graph.node_copy(node)
                 for user in users:
-                    user.replace_input_with(node, twin)
-                    if user in self.members and node in self.members[user].inputs:
-                        inputs = self.members[user].inputs
-                        inputs[twin] = inputs.pop(node)
+                    self._redirect(user, node, twin)
             elif users:
                 reached = closure(users, lambda n: n.users if is_view(n) else ())
                 if blocker := next(

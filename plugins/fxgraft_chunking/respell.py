@@ -27,19 +27,18 @@ from fxgraft_chunking.nodes import (
 from fxgraft_chunking.rows import Layout
 
 
-def respell(editor: Editor, node: Node, layout: Layout | None = None) -> Node | None:
-    """Replace ``node`` if it has a better spelling, and return what took its place.
+def respell(editor: Editor, node: Node, layout: Layout | None = None) -> dict[Node, Node]:
+    """Add the canonical form of ``node``, and return the nodes that it should replace, with what.
 
+    Those are ``node`` itself or all of its users, and none if it is canonical already.
     ``layout`` is that of the node's first large input, where it is known.
     """
     rule = _RULES.get(packet(node))
     if rule is None:
-        return None
+        return {}
     with editor.before(node):
         new = rule(editor, node, layout)
-    if new is not None:
-        editor.replace(node, new)
-    return new
+    return {node: new} if isinstance(new, Node) else new or {}
 
 
 def _bmm(editor: Editor, node: Node, layout: Layout | None) -> Node | None:
@@ -79,23 +78,22 @@ def _select_scatter(editor: Editor, node: Node, layout: Layout | None) -> Node:
     return editor.call(aten.slice_scatter.default, base, row, dim, start, start + 1)
 
 
-def _split(editor: Editor, node: Node, layout: Layout | None) -> Node | None:
+def _split(editor: Editor, node: Node, layout: Layout | None) -> dict[Node, Node] | None:
     if not all(user.target is operator.getitem for user in node.users):
         return None
-    named, last = arguments(node), None
+    named, parts = arguments(node), {}
     source, dim = named["self"], named["dim"]
-    for user in list(node.users):
+    for user in node.users:
         index: Any = user.args[1]
         if packet(node) is aten.unbind:
-            last = editor.call(aten.squeeze.dim, _slice(editor, source, dim, index, 1), dim)
+            parts[user] = editor.call(aten.squeeze.dim, _slice(editor, source, dim, index, 1), dim)
         else:
             start = sum(part.shape[dim] for part in value(node)[:index])
-            last = _slice(editor, source, dim, start, shape(user)[dim])
-        editor.replace(user, last)
-    return last
+            parts[user] = _slice(editor, source, dim, start, shape(user)[dim])
+    return parts
 
 
-def _cat(editor: Editor, node: Node, layout: Layout | None) -> Node | None:
+def _cat(editor: Editor, node: Node, layout: Layout | None) -> Node | dict[Node, Node] | None:
     named = arguments(node)
     parts, dim = named["tensors"], named["dim"] % len(shape(node))
     stacked = [*shape(parts[0])[:dim], len(parts), *shape(parts[0])[dim:]]
@@ -104,9 +102,7 @@ def _cat(editor: Editor, node: Node, layout: Layout | None) -> Node | None:
     if is_stack and all(same_size(shape(part), shape(parts[0])) for part in parts):
         # A stack arrives as a cat along the rows and a view. It does not move rows, though.
         layers = [editor.call(aten.unsqueeze.default, part, dim) for part in parts]
-        result = editor.call(aten.cat.default, layers, dim)
-        view.replace_all_uses_with(result)
-        return result
+        return {view: editor.call(aten.cat.default, layers, dim)}
     thin = any(hint(shape(part)[dim]) == 1 for part in parts if count(shape(part)))
     if layout is None or not (dim in layout.dims or thin):
         return None
@@ -154,6 +150,8 @@ def _column_per_row(editor: Editor, table: Node, indices: list[Any]) -> Node | N
     columns = indices[-1]
     if not same_size(shape(columns), rows) or value(columns).dtype != torch.int64:
         return None
+    if value(columns).device != value(table).device:  # indexing takes CPU indices; gather does not
+        columns = editor.call(prims.device_put.default, columns, value(table).device)
     wrapped = editor.call(aten.add.Tensor, columns, width)  # gather takes no negative index
     columns = editor.call(
         aten.where.self, editor.call(aten.lt.Scalar, columns, 0), wrapped, columns

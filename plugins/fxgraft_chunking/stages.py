@@ -58,6 +58,8 @@ class Stages:
         self._kernel_steps = self._needed([*self.feeds, *self.written, *self.returned], ready)
         read = {r for step in self._kernel_steps for r in steps[step].reads()}
         read |= {*self.written, *self.returned}
+        if self._kernel_steps and all(steps[s].op == "whole" for s in ready & read):
+            read.add(next(i for i in inputs if steps[i].op == "block"))  # it gives the row count
         self.blocks = [s for s in sorted(ready & read) if steps[s].op != "whole"]
         self.fixed = [s for s in sorted(ready & read) if steps[s].op == "whole"]
 
