@@ -1,8 +1,10 @@
-"""Seeded random losses that slice, permute and reshape their logits, against eager.
+"""Seeded random losses that slice, permute, reshape and loop over their logits, against eager.
 
 FXGRAFT_LOSS_SEEDS=0:500 widens the run.
 """
 
+import functools
+import math
 import os
 import random
 
@@ -13,10 +15,10 @@ import torch.nn.functional as F
 import fxgraft
 from cases.loss_heads import Head, run
 from fxgraft.testing import Host
-from support.losses import OPTIONS, assert_same
+from support.losses import OPTIONS, assert_same, assert_same_where_finite, strategies
 
 VOCAB = 72
-SEEDS = range(*map(int, os.environ.get("FXGRAFT_LOSS_SEEDS", "0:10").split(":")))
+SEEDS = range(*map(int, os.environ.get("FXGRAFT_LOSS_SEEDS", "0:24").split(":")))
 
 
 def move(rng, z):
@@ -55,12 +57,25 @@ def adjust(rng, z):
     return rng.choice(choices), side.requires_grad_(rng.random() < 0.5)
 
 
+def picked(z, y):
+    return z.log_softmax(-1).gather(-1, y[..., None])[..., 0]
+
+
+def ignoring(y):
+    return y.masked_fill(y % 3 == 0, -100)
+
+
+def token_losses(z, y):
+    flat = F.cross_entropy(z.reshape(-1, VOCAB), ignoring(y).reshape(-1), reduction="none")
+    return flat.view(y.shape)
+
+
 def summary(rng):
-    picked = lambda z, y: z.log_softmax(-1).gather(-1, y[..., None])  # noqa: E731
     return rng.choice(
         [
             lambda z, y: F.cross_entropy(z.reshape(-1, VOCAB), y.reshape(-1)),
             lambda z, y: F.cross_entropy(z.movedim(-1, 1), y),
+            lambda z, y: F.cross_entropy(z.movedim(-1, 1), ignoring(y), reduction="sum"),
             lambda z, y: picked(z, y).mean(0).exp().sum(),
             lambda z, y: z.square().mean(),
             lambda z, y: z.reshape(-1).abs().sum() / 100,
@@ -68,6 +83,40 @@ def summary(rng):
             lambda z, y: z.softmax(-1).flatten(0, -2).sum(0).square().mean(),
         ]
     )
+
+
+def python_loop(rng, z):
+    """A summary that scores the sequences of ``z`` one by one, and joins the scores."""
+    dim = min(range(z.ndim - 1), key=lambda d: (z.shape[d] > 4, rng.random()))
+    pieces = rng.choice(
+        [
+            lambda t: list(t.movedim(dim, 0)),
+            lambda t: t.unbind(dim),
+            lambda t: t.split(1, dim),
+            lambda t: [t.select(dim, i) for i in reversed(range(t.shape[dim]))],
+        ]
+    )
+    if z.ndim == 2 or z.shape[dim] > 4:
+        pieces = lambda t: t.chunk(2, dim)[:1] * 2 if t.shape[dim] % 2 else t.chunk(2, dim)  # noqa: E731
+    score = rng.choice(
+        [
+            picked,
+            token_losses,
+            lambda z, y: z.gather(-1, y[..., None])[..., 0] - z.logsumexp(-1),
+            lambda z, y: picked(z, y).mean(-1, keepdim=True),
+            lambda z, y: z.log_softmax(-1),
+        ]
+    )
+    join = rng.choice([torch.stack, torch.stack, lambda s: torch.stack(s, -1), torch.cat, sum])
+    finish = rng.choice([torch.mean, lambda t: t.square().mean(), lambda t: t.exp().sum()])
+    return lambda z, y: finish(join([score(*pair) for pair in zip(pieces(z), pieces(y))]))
+
+
+TAILS = [lambda t: t] * 4 + [
+    torch.square,
+    lambda t: F.softplus(t / 10),
+    lambda t: t * (t / 9).cos(),
+]
 
 
 def random_loss(seed):
@@ -84,8 +133,8 @@ def random_loss(seed):
                 step, side = adjust(rng, z)
                 steps.append((step, len(sides)))
                 sides.append(side)
-        branches.append((steps, summary(rng)))
-    returns_logits = rng.random() < 0.2
+        branches.append((steps, python_loop(rng, z) if rng.random() < 0.4 else summary(rng)))
+    returns_logits, tail = rng.random() < 0.2, rng.choice(TAILS)
 
     def loss(logits, labels, *sides):
         total = 0
@@ -94,21 +143,53 @@ def random_loss(seed):
             for step, side in steps:
                 z, y = (step(z), step(y)) if side is None else (step(z, sides[side]), y)
             total = total + finish(z, y)
-        return (total, logits) if returns_logits else total
+        return (tail(total), logits) if returns_logits else tail(total)
 
     inputs = torch.randn(*rows, 8, requires_grad=True), torch.randint(VOCAB, rows), *sides
     return Head(8, VOCAB, loss, bias=rng.random() < 0.5), inputs
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_a_random_loss_matches_eager(seed):
+def is_chunked_and_right(seed, compile_with):
+    torch.manual_seed(seed)
     module, inputs = random_loss(seed)
-    options = OPTIONS | {"chunking.chunk_bytes": 5 * VOCAB * 4}
+    compiled = compile_with(module, OPTIONS | {"chunking.chunk_bytes": 5 * VOCAB * 4})
     with fxgraft.record() as report:
-        outputs, gradients = run(module, inputs, Host(options=options).compile(module), -2.5)
-    print(report)
-    expected_outputs, expected_gradients = run(module, inputs, upstream=-2.5)
+        outputs, gradients = run(module, inputs, compiled, -2.5)
+    print(seed, report)
+    expected_outputs, finite = run(module, inputs, upstream=-2.5)
     assert_same(outputs, expected_outputs, 1e-4)
     # A gradient that is zero in theory is rounding noise, so the tolerance here is absolute too.
-    torch.testing.assert_close(gradients, expected_gradients, rtol=1e-4, atol=1e-4)
-    assert report.remarks
+    noise = 1e-4 * max(1, *(g.abs().max().item() for g in finite.values() if g is not None))
+    torch.testing.assert_close(gradients, finite, rtol=1e-4, atol=noise)
+
+    upstream = (math.inf, -math.inf, math.nan)[seed % 3]
+    actual, expected = (run(module, inputs, call, upstream)[1] for call in (compiled, None))
+    assert_same_where_finite(actual, expected, finite, noise)
+    assert report.remarks and "cannot run" not in str(report)
+    return bool(strategies(report))
+
+
+@functools.cache
+def interpreted(seed):
+    torch.compiler.reset()
+    return is_chunked_and_right(seed, lambda fn, options: Host(options=options).compile(fn))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_random_loss_matches_eager(seed):
+    interpreted(seed)
+
+
+def test_most_random_losses_are_chunked():
+    assert sum(map(interpreted, SEEDS)) >= 0.6 * len(SEEDS)
+
+
+@pytest.mark.filterwarnings("error:fxgraft runs a chunked loss unfused")
+@pytest.mark.parametrize(
+    "seed",
+    [pytest.param(s, marks=pytest.mark.thorough if i else ()) for i, s in enumerate(SEEDS[::4])],
+)
+def test_a_random_loss_matches_eager_with_real_kernels(seed):
+    is_chunked_and_right(
+        seed, lambda fn, options: torch.compile(fn, backend="fxgraft", options=options)
+    )

@@ -23,6 +23,18 @@ def assert_same(actual, expected, tolerance=1e-5):
             assert relative_error(a, e) <= tolerance
 
 
+def assert_same_where_finite(actual, expected, ordinary, noise=0.0):
+    """Compares gradients for an upstream inf or NaN. ``ordinary`` are those for a finite one.
+
+    What is finite in eager must be equal. What is not must not be finite here either, unless it is
+    zero, give or take ``noise``, for every finite upstream gradient.
+    """
+    for a, e, o in zip(*map(pytree.tree_leaves, (actual, expected, ordinary)), strict=True):
+        if e is not None:
+            assert torch.equal(a[e.isfinite()], e[e.isfinite()])
+            assert not (a.isfinite() & ~e.isfinite() & (o.abs() > noise)).any()
+
+
 def assert_matches_eager(name, module, inputs, compiled):
     tolerance = 2e-5
     if "bf16" in name or "upcast" in name or "fp16" in name:
