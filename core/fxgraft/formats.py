@@ -29,9 +29,13 @@ class Format:
 
     def load(self, path: str | os.PathLike[str]) -> dict[str, Any]:
         try:
-            document = json.loads(Path(path).read_bytes())
+            content = Path(path).read_bytes()
         except OSError as error:
             raise FormatError(f"cannot read {path}: {error.strerror}") from None
+        except ValueError:
+            raise FormatError(f"no file can have the path {os.fspath(path)!r}") from None
+        try:
+            document = json.loads(content)
         except (ValueError, RecursionError) as error:
             raise FormatError(f"{path} is cut short or is not JSON: {error}") from None
         name = document.get("format") if isinstance(document, dict) else None

@@ -121,3 +121,12 @@ def test_a_mistake_in_the_environment_says_that_it_is_there(monkeypatch, text):
     monkeypatch.setenv("FXGRAFT_OPTIONS", text)
     with pytest.raises(OptionError, match="FXGRAFT_OPTIONS"):
         host()
+
+
+@pytest.mark.parametrize("depth", [300, 900, 20_000])
+@pytest.mark.parametrize("name", ["disable", "verify", "on_error", "inductor", "chunking.strategy"])
+def test_deep_json_in_the_environment_is_refused_in_one_short_line(monkeypatch, name, depth):
+    monkeypatch.setenv("FXGRAFT_OPTIONS", f'{{"{name}": {"[" * depth}{"]" * depth}}}')
+    with pytest.raises(OptionError, match="FXGRAFT_OPTIONS") as raised:
+        Host()
+    assert len(str(raised.value)) < 400 and "\n" not in str(raised.value)

@@ -210,3 +210,14 @@ def test_a_graph_that_makes_no_sense_is_called_corrupt(faulty, tmp_path, capsys)
     (tmp_path / "bad.json").write_text(json.dumps(saved))
     assert main(["replay", str(tmp_path / "bad.json")]) == 2
     assert "corrupt" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("path", ["/a/\ud800", "/a/\0"])
+@pytest.mark.parametrize("field", ["path", "files", "argument"])
+def test_a_path_that_no_file_can_have_is_refused_in_one_line(faulty, tmp_path, capsys, field, path):
+    saved, search = json.loads(SAMPLE.read_text()), list(sys.path)
+    saved["imports"][field] = [path] if field == "path" else {"mine": path}
+    (tmp_path / "bad.json").write_text(json.dumps(saved))
+    assert main(["replay", path if field == "argument" else str(tmp_path / "bad.json")]) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert len(line) < 200 and "path" in line and sys.path == search

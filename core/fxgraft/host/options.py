@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from fxgraft.errors import OptionError, PluginError, suggest
+from fxgraft.errors import OptionError, PluginError, brief, suggest
 from fxgraft.host.values import convert
 
 ENVIRONMENT_VARIABLE = "FXGRAFT_OPTIONS"
@@ -111,7 +111,7 @@ def mention_environment() -> Iterator[None]:
         text = os.environ.get(ENVIRONMENT_VARIABLE)
         if not text or ENVIRONMENT_VARIABLE in str(error):
             raise
-        raise OptionError(f"{error} ({ENVIRONMENT_VARIABLE} is set to {text!r}.)") from None
+        raise OptionError(f"{error} ({ENVIRONMENT_VARIABLE} is set to {brief(text)}.)") from None
 
 
 def parse(text: str) -> dict[str, Any]:
@@ -119,12 +119,14 @@ def parse(text: str) -> dict[str, Any]:
     if text.lstrip().startswith("{"):
         try:
             return dict(json.loads(text))
+        except RecursionError:
+            raise OptionError(f"{ENVIRONMENT_VARIABLE} is nested too deeply") from None
         except ValueError as error:
             raise OptionError(f"{ENVIRONMENT_VARIABLE} is not valid JSON: {error}") from None
     head, *pairs = re.split(r"(?:^|[,;\s])\s*([\w.\-]+)\s*=", text)
     if head.strip(",; \t\r\n"):
         raise OptionError(
-            f"cannot read {head.strip()!r} in {ENVIRONMENT_VARIABLE}: expected name=value, "
+            f"cannot read {brief(head.strip())} in {ENVIRONMENT_VARIABLE}: expected name=value, "
             "as in 'chunking.chunk_bytes=64MiB, on_error=raise'"
         )
     return {name: value.strip(",; \t\r\n'\"") for name, value in zip(pairs[::2], pairs[1::2])}
@@ -164,5 +166,7 @@ def build(schema: Any, values: Mapping[str, Any], prefix: str = "") -> Any:
 def _converted(name: str, value: Any, kind: Any) -> Any:
     try:
         return convert(value, kind)
+    except RecursionError:
+        raise OptionError(f"the value of the option {name!r} is nested too deeply") from None
     except ValueError as error:
-        raise OptionError(f"bad value {value!r} for option {name!r}: {error}") from None
+        raise OptionError(f"bad value {brief(value)} for option {name!r}: {error}") from None

@@ -7,7 +7,7 @@ from typing import Any, get_origin
 
 from torch._inductor import config, list_mode_options
 
-from fxgraft.errors import OptionError, suggest
+from fxgraft.errors import OptionError, brief, suggest
 from fxgraft.host.values import convert
 
 
@@ -30,7 +30,7 @@ def config_patches(mode: str | None, options: Mapping[str, Any]) -> dict[str, An
                 value = convert(value, kind)
             except ValueError as error:
                 raise OptionError(
-                    f"bad value {value!r} for Inductor option {given!r}: {error}"
+                    f"bad value {brief(value)} for Inductor option {given!r}: {error}"
                 ) from None
         patches[name] = value
     return patches

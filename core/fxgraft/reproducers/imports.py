@@ -6,6 +6,7 @@ import ast
 import importlib
 import operator
 import os
+import re
 import sys
 import threading
 import traceback
@@ -13,6 +14,8 @@ import types
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+from fxgraft.errors import brief
 
 _SCRIPT = "__main__"
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -79,6 +82,10 @@ class Importer:
     def __init__(self, saved: Mapping[str, Any]) -> None:
         self._files, self._line = saved["files"], saved["script_line"]
         self._script: _Script | None = None
+        for path in (*saved["path"], *self._files.values()):
+            # On sys.path, such a name would make every later import raise.
+            if re.search("[\0\ud800-\udc7f\udd00-\udfff]", path):
+                raise ValueError(f"no file can have the path {brief(path)}")
         sys.path += [folder for folder in saved["path"] if folder not in sys.path]
 
     def __call__(self, name: str) -> Any:

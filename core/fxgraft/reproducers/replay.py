@@ -9,11 +9,11 @@ from typing import Any
 import importlib_metadata
 import torch
 
-from fxgraft.errors import FxgraftError
+from fxgraft.errors import FxgraftError, describe
 from fxgraft.formats import FormatError
 from fxgraft.host.context import Site
 from fxgraft.host.discovery import GROUP
-from fxgraft.host.host import PLUGIN_FAULTS, Host, describe
+from fxgraft.host.host import PLUGIN_FAULTS, Host
 from fxgraft.host.pipeline import Pipeline
 from fxgraft.inductor.config import config_patches
 from fxgraft.report import Remark
