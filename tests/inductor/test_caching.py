@@ -1,3 +1,4 @@
+import collections
 import inspect
 import json
 import types
@@ -143,6 +144,25 @@ class TestInOneProcess:
             step(annotated(label))
             hits.append(hit())
         assert hits == [False, True, False]
+
+    def test_a_changed_module_or_function_name_misses(self, scaler):
+        class Part(torch.nn.Module):
+            def forward(self, x):
+                return model(x)
+
+        def named(name):
+            return torch.nn.Sequential(collections.OrderedDict({name: Part()}))
+
+        def calling(name):
+            inner = types.FunctionType(model.__code__.replace(co_name=name), globals())
+            return lambda x: inner(x)
+
+        for build in (named, calling):
+            hits = []
+            for name in "aab":
+                step(build(name))
+                hits.append(hit())
+            assert hits == [False, True, False]
 
     def test_the_users_own_pass_is_in_the_key(self, scaler):
         class Own(CustomGraphPass):

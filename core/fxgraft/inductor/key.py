@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
+import re
 
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 import fxgraft
 from fxgraft.host.fingerprint import Unhashable, package_fingerprint, plugin_fingerprint
@@ -26,9 +28,20 @@ def cache_key(host: Host, gm: GraphModule) -> str | None:
             return None
     parts += [f"{name}={value}" for name, value in host.options.in_cache_key().items()]
     parts += sorted(host.journal.failed)
-    # torch's own key leaves out annotations, so it would give stale hits when one changes.
     for module in gm.modules():
         if isinstance(module, GraphModule):
-            parts.append(module.code)
-            parts += [repr(node.meta.get("custom")) for node in module.graph.nodes]
+            parts += [module.code, *map(_labels, module.graph.nodes)]
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()
+
+
+def _labels(node: Node) -> str:
+    """What a pass may pick a node by, and torch's own key leaves out."""
+    stack = (node.meta.get("nn_module_stack") or {}).values()
+    frames = _without_places(node.meta.get("stack_trace") or "")
+    return repr((node.meta.get("custom"), list(stack), frames))
+
+
+@functools.lru_cache(maxsize=4096)
+def _without_places(stack_trace: str) -> str:
+    """Keeps the names of files and functions, so that code may move with no cache miss."""
+    return re.sub(r'(?<=File ")[^"]*[/\\]|(?<=", line )\d+', "", stack_trace)
