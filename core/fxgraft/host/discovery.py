@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pkgutil
+import types
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +26,13 @@ class Plugin(Ordered):
     namespace: Any = None
     """The module or object that holds the hooks, once loaded."""
     options: Any = None
+
+    @property
+    def module(self) -> str | None:
+        """The name by which another process would import its code."""
+        is_module = isinstance(self.namespace, types.ModuleType)
+        name = getattr(self.namespace, "__name__" if is_module else "__module__", None)
+        return None if name == "__main__" else name
 
 
 def discover(options: HostOptions) -> list[Plugin]:

@@ -71,7 +71,7 @@ class Compile:
     def __init__(self, host: Host, gm: GraphModule) -> None:
         self._host, self._gm = host, gm
         self.pipeline = Pipeline(host)
-        self._ledger = Ledger(host.journal, gm)
+        self._ledger = Ledger(host.journal, gm, [p.module for p in host.plugins if p.module])
         self._phase = ""
         self._missing = seams.probe()
         for reason in seams.unexpected(self._missing):
@@ -113,6 +113,10 @@ class Compile:
         finally:
             self._ledger.replay()
         spared = self._host.journal.spared_outputs
+        if spared and getattr(compiled, "serialize", None):
+            from fxgraft.inductor.serializable import Serializable
+
+            return Serializable(compiled, sorted(spared))
         return spare_zeros(compiled, sorted(spared)) if spared else compiled
 
     def _key(self, gm: GraphModule) -> str | None:

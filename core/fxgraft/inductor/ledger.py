@@ -4,13 +4,19 @@ Inductor stores the increments that a post-grad pass makes to ``counters["induct
 compiled graph, and replays them on a hit of the FX or the AOTAutograd cache. Each batch of
 remarks rides there as the name of a counter, and is taken out again at once. The entry and its
 remarks therefore cannot part, not even in a remote cache.
+
+That name also imports the plugins when it is unpickled. So a function that was saved by
+``aot_compile`` or a precompile finds their custom ops in a process that never compiles.
 """
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import importlib
 import json
 import uuid
+from collections.abc import Sequence
 from typing import Any
 
 from torch._dynamo.utils import counters
@@ -28,9 +34,36 @@ _DAMAGED = (
 )
 
 
+class _Batch(str):
+    modules: Sequence[str] = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _load_batch, (str(self), self.modules)
+
+
+def _load_batch(text: str, modules: Sequence[str]) -> _Batch:
+    """Saved functions name this function, so it must stay where it is."""
+    for module in modules:
+        # The plugin may be gone and have had no op here. If it had one, the call says so.
+        with contextlib.suppress(ImportError):
+            importlib.import_module(module)
+    batch = _Batch(text)
+    batch.modules = modules
+    return batch
+
+
+def _take_batches() -> list[str]:
+    names = [name for name in counters["inductor"] if name.startswith(_PREFIX)]
+    for name in names:
+        del counters["inductor"][name]
+    return names
+
+
 class Ledger:
-    def __init__(self, journal: Journal, captured: GraphModule) -> None:
-        self._journal = journal
+    def __init__(self, journal: Journal, captured: GraphModule, modules: Sequence[str]) -> None:
+        """``modules`` are those that define the plugins."""
+        _take_batches()  # a saved function leaves its own there when it is loaded
+        self._journal, self._modules = journal, modules
         journal.keep = self.store
         self._author = uuid.uuid4().hex
         self._stored = 0
@@ -38,8 +71,8 @@ class Ledger:
         self.joint_ran = False
         # Moving the model's code changes no cache key. So a line is stored as the position of a
         # captured node, and looked up again in the graph that was captured this time.
-        modules = [m for m in captured.modules() if isinstance(m, GraphModule)]
-        self._lines = [source_of(node) for module in modules for node in module.graph.nodes]
+        graphs = [m.graph for m in captured.modules() if isinstance(m, GraphModule)]
+        self._lines = [source_of(node) for graph in graphs for node in graph.nodes]
         self._positions = {line: index for index, line in enumerate(self._lines) if line}
 
     def store(self) -> None:
@@ -53,13 +86,11 @@ class Ledger:
         if rows:
             self._batches += 1
             batch = [self._author, self._batches, rows, sorted(self._journal.spared_outputs)]
-            counters["inductor"][_PREFIX + json.dumps(batch)] += 1
+            counters["inductor"][_load_batch(_PREFIX + json.dumps(batch), self._modules)] += 1
 
     def replay(self) -> None:
         """After Inductor has compiled or loaded a graph: report what another compile stored."""
-        names = [name for name in counters["inductor"] if name.startswith(_PREFIX)]
-        for name in names:
-            del counters["inductor"][name]
+        names = _take_batches()
         try:
             batches = [json.loads(name.removeprefix(_PREFIX)) for name in names]
             batches = sorted((b for b in batches if b[0] != self._author), key=lambda b: b[1])
