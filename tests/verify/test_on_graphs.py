@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fxgraft
 from fxgraft import Pass
 from fxgraft.testing import Host, plugin
+from fxgraft.verify import rounding
 from support.graphs import retarget, trace
 
 aten = torch.ops.aten
@@ -190,3 +191,11 @@ class TestOnOneRankOfTwo:
     def test_a_custom_op_is_not_run_since_it_may_hide_one(self):
         _, remarks = verified(lambda x: python_random(x), lambda x: python_random(x) + 0, X)
         assert "python_random" in remarks[0].message and "single process" in remarks[0].message
+
+
+def test_tf32_set_in_the_newer_way_widens_the_tolerance_on_cuda(monkeypatch):
+    with torch._subclasses.FakeTensorMode():
+        tensor = torch.empty(4, device="cuda")
+    exact = rounding._amplitude(tensor)
+    monkeypatch.setattr(torch.backends, "fp32_precision", "tf32")
+    assert rounding._amplitude(tensor) == 256 * exact

@@ -9,17 +9,20 @@ from torch.fx import Node, map_arg
 from torch.utils import _pytree as pytree
 
 from fxgraft.host.snapshot import Snapshot
+from fxgraft.inductor.backward_trial import require_backward
+from fxgraft.inductor.decomposing import decompose
 from fxgraft.inductor.fakes import BadGraph, recompute, same_size, summary
 
 
-def check(before: Snapshot) -> None:
+def check(before: Snapshot, stage: str) -> None:
     """Raise BadGraph if the edited graph cannot stand in for the old one.
 
-    On success every node has fresh metadata, so a pass need not write any.
+    On success every node has fresh metadata, so a pass need not write any, and is one that the
+    rest of the compile can take.
     """
     for child in before.children:
         if child.changed() and child.gm in before.gm.children():
-            check(child)
+            check(child, stage)
     graph = before.gm.graph
     try:
         graph.lint()
@@ -38,7 +41,14 @@ def check(before: Snapshot) -> None:
             node.meta["val"] = state.meta["val"]
 
     trusted = {node: state.meta["val"] for node, state in before.nodes.items() if _known(state)}
-    recompute(before.gm, trusted, set(before.edited()))
+    edited = before.edited()
+    recompute(before.gm, trusted, set(edited))
+    known = {state.target for state in before.nodes.values()}
+    if foreign := [n for n in edited if n.op.startswith("call") and _is_foreign(n, known)]:
+        if stage == "pre_grad":
+            require_backward(foreign)
+        elif decompose(foreign, stage):
+            recompute(before.gm, trusted, set(before.edited()))
 
     old_output = next(state for state in reversed(before.nodes.values()) if state.op == "output")
     old = pytree.tree_leaves(map_arg(old_output.args, lambda n: trusted.get(n, _UNKNOWN)))
@@ -56,6 +66,11 @@ def check(before: Snapshot) -> None:
 
 
 _UNKNOWN = object()
+
+
+def _is_foreign(node: Node, known: set[Any]) -> bool:
+    """Whether torch has yet to see this op. Python's operators work on sizes and tensors alike."""
+    return node.target not in known or not isinstance(node.target, torch._ops.OperatorBase)
 
 
 def _known(state: Any) -> bool:

@@ -32,6 +32,7 @@ class Context:
 
     def __init__(self, host: Host, plugin: Plugin, site: Site) -> None:
         self._host, self._plugin, self._site = host, plugin, site
+        self._answered: set[str] = set()
 
     @property
     def options(self) -> Any:
@@ -62,18 +63,19 @@ class Context:
     ) -> None:
         """Add to the report. ``node`` gives the source line; ``data`` must be JSON values.
 
-        ``on_behalf_of`` names the plugin whose quiet refusal turned out to matter.
+        ``on_behalf_of`` names the plugin whose quiet refusal turned out to matter. A "failed"
+        remark is a failure like any other, of this plugin or of one that has answered it.
         """
         if status not in get_args(Status):
             raise PluginError(f"unknown status {status!r}. {suggest(status, get_args(Status))}")
-        self._host.remark(
-            on_behalf_of or self._plugin.name,
-            status,
-            str(message),
-            self._site,
-            source=source_of(node) if node is not None else "",
-            data=json.loads(json.dumps(data)),
-        )
+        plugin = on_behalf_of or self._plugin.name
+        if status == "failed" and plugin not in (self._plugin.name, *self._answered):
+            raise PluginError(f"it reported a failure of {plugin!r}, which has given it no answer")
+        source, data = source_of(node) if node is not None else "", json.loads(json.dumps(data))
+        if status == "failed":
+            self._host.fail(plugin, str(message), self._site, source=source, data=data)
+        else:
+            self._host.remark(plugin, status, str(message), self._site, source=source, data=data)
 
     def ask(self, hook: str, *, quiet: bool = False, **arguments: Any) -> Answer | None:
         """Ask the plugins in order and return the first answer, or None if there is none.
@@ -81,7 +83,9 @@ class Context:
         A ``Refuse`` is returned as the answer's value. It also becomes a "declined" remark,
         unless ``quiet``: use that to probe, where a refusal costs the user nothing.
         """
-        return self._host.ask(hook, self._site, arguments, quiet=quiet)
+        if answer := self._host.ask(hook, self._site, arguments, quiet=quiet):
+            self._answered.add(answer.plugin)
+        return answer
 
     def expect_zero_gradient(self, tangent: Node) -> None:
         """Say that this tangent of a joint graph is large, and that callers rarely supply it.

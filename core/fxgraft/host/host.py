@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import traceback
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import pluggy
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from fxgraft.answers import STAGES, Answer, Pass, Refuse, Scale, Split, as_names
-from fxgraft.errors import CompileError, FxgraftError, PluginError, suggest
+from fxgraft.errors import CompileError, PluginError, describe, suggest
 from fxgraft.explain.trace import Trace
 from fxgraft.host import options as typed
 from fxgraft.host.context import Context, Site
@@ -20,7 +20,7 @@ from fxgraft.host.discovery import Plugin, discover
 from fxgraft.host.journal import Journal
 from fxgraft.host.ordering import in_order
 from fxgraft.host.registration import hook_names, new_manager, register
-from fxgraft.host.snapshot import Snapshot
+from fxgraft.host.snapshot import Snapshot, metadata_kept
 from fxgraft.host.source import source_of
 from fxgraft.regions import contract
 from fxgraft.report import Remark, Status, replay_advice
@@ -140,7 +140,8 @@ class Host:
         source = source_of(arguments["node"]) if "node" in arguments else ""
         for plugin, impl in self.implementations(hook):
             try:
-                value = call(impl, {**arguments, "ctx": Context(self, plugin, site)})
+                with metadata_kept(() if plugin.builtin else _nodes_at_hand(arguments)):
+                    value = call(impl, {**arguments, "ctx": Context(self, plugin, site)})
                 check_answer(hook, value)
                 if hook == "detect_regions" and not isinstance(value, Refuse | None):
                     contract(arguments["gm"], value)
@@ -196,11 +197,16 @@ class Host:
         *,
         source: str = "",
         cause: BaseException | None = None,
+        data: Mapping[str, Any] | None = None,
     ) -> None:
         """Take ``plugin`` out of this compile and report why, or raise if the user asked to."""
         if isinstance(cause, (CompileError, _Raised)):
             raise cause
-        data: dict[str, Any] = {"mismatch": cause.details} if isinstance(cause, Mismatch) else {}
+        data = dict(data or {})
+        if isinstance(cause, Mismatch):
+            data["mismatch"] = cause.details
+        elif cause is not None:
+            data["traceback"] = "".join(traceback.format_exception(cause))
         if self.options.reproducers and (self.running or site == LOADING):
             data |= save(self, plugin, message, source or self.source, cause)
         if self.options.on_error == "raise":
@@ -219,6 +225,12 @@ class Host:
                 self.fail(plugin.name, f"observe_remark: {describe(error)}", LOADING, cause=error)
 
 
+def _nodes_at_hand(arguments: Mapping[str, Any]) -> Iterable[Node]:
+    if node := arguments.get("node"):
+        return [node, *node.all_input_nodes]
+    return arguments["gm"].graph.nodes if "gm" in arguments else ()
+
+
 class _Raised(PluginError):
     """A failure under ``on_error="raise"``, on its way out through the passes that asked."""
 
@@ -235,15 +247,6 @@ def check_answer(hook: str, value: Any) -> None:
     expected = _ANSWER_TYPES.get(hook, object)
     if value is not None and not isinstance(value, (expected, Refuse)):
         raise PluginError(f"returned {value!r}, not a {expected.__name__}, a Refuse or None.")
-
-
-def describe(error: BaseException) -> str:
-    """The error, with the place where it was raised."""
-    if isinstance(error, FxgraftError):
-        return str(error)
-    frames = traceback.extract_tb(error.__traceback__)
-    where = f" [raised at {frames[-1].filename}:{frames[-1].lineno}]" if frames else ""
-    return f"{type(error).__name__}: {error}{where}"
 
 
 def _as_passes(answer: Any) -> list[Pass]:

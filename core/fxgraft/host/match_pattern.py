@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 from torch.fx import GraphModule, Node
 
-from fxgraft.errors import CompileError, OptionError, suggest
+from fxgraft.errors import CompileError, OptionError, describe, suggest
 from fxgraft.host.context import Site
-from fxgraft.host.host import Host, describe
+from fxgraft.host.host import Host
 from fxgraft.host.pattern_sets import reachable_sets
 from fxgraft.host.source import source_of
 from fxgraft.host.sweeps import Asked, Fault, Sweeps
@@ -67,7 +67,7 @@ class PatternDriver:
             self._enforce(host, site)
             self._nearest.clear()
             self._close.clear()
-        return sweeps.before is not None
+        return bool(sweeps.applied)
 
     def _sweep(self, host: Host, site: Site, gm: GraphModule) -> Sweeps:
         """When a plugin fails, everything is undone, and the others start again without it."""

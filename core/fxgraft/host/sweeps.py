@@ -85,8 +85,8 @@ class Sweeps:
             for a in asked
         ]
         self._audit = Audit(host, site, gm)
-        self.before: Snapshot | None = None
-        """Taken at the first rewrite, so that a graph with none costs nothing."""
+        self.before = None if all(a.plugin.builtin for a in asked) else Snapshot(gm)
+        """Built-ins edit nothing while they match, so for them it can wait for a rewrite."""
         self.applied: dict[tuple[str, str], Tally] = {}
         self.declined: dict[tuple[str, str], Node] = {}
         self.starved: dict[Rule, tuple[Miss, set[Node]]] = {}
@@ -102,8 +102,10 @@ class Sweeps:
                 if node.op == "call_function" and not node._erased:
                     self._visit(node)
         if self.before is not None:
+            self.before.restore_metadata()  # a hook changes the graph only through its answer
+        if self.before is not None and self.applied:
             try:
-                check(self.before)
+                check(self.before, self._site.stage)
                 self._audit.check()
             except Mismatch as error:
                 raise Fault(error.change.plugin, None, error) from error

@@ -8,10 +8,11 @@ from typing import Any
 from torch.fx import GraphModule
 
 from fxgraft.answers import Refuse
+from fxgraft.errors import describe
 from fxgraft.host.audit import Audit
 from fxgraft.host.checks import check
 from fxgraft.host.context import Site
-from fxgraft.host.host import PLUGIN_FAULTS, Host, describe
+from fxgraft.host.host import PLUGIN_FAULTS, Host
 from fxgraft.host.snapshot import Snapshot
 from fxgraft.host.source import first_source, source_of
 from fxgraft.inductor.fakes import BadGraph
@@ -34,10 +35,11 @@ def attempt(
     with host.journal.held() as remarks:
         try:
             result = edit()
-            changed = not isinstance(result, Refuse) and (result is True or before.changed())
+            is_void = isinstance(result, Refuse) or plugin in host.journal.failed
+            changed = not is_void and (result is True or before.changed())
             if changed:
                 source = _source_of_edit(before)
-                check(before)
+                check(before, site.stage)
                 before.adopt()
                 gm.recompile()
                 audit.note(plugin, label, source)
@@ -55,10 +57,11 @@ def attempt(
                 culprit, message = _with_advisers(host, plugin, message)
             host.fail(culprit, message, site, source=source, cause=error)
             return culprit != plugin and attempt(host, plugin, label, site, gm, edit)
-        if isinstance(result, Refuse):
+        if is_void:
             if before.changed():
                 before.restore()
             remarks[:] = [held for held in remarks if held[0].status != "applied"]
+        if isinstance(result, Refuse):
             host.remark(plugin, "declined", result.reason, site)
             return result
         if changed and not any(remark.status == "applied" for remark, _ in remarks):

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from fxgraft.answers import Refuse
+from fxgraft.errors import describe
 from fxgraft.host.context import Site
 from fxgraft.host.generated import Generated, load
-from fxgraft.host.host import PLUGIN_FAULTS, Host, describe
+from fxgraft.host.host import PLUGIN_FAULTS, Host
 from fxgraft.inductor.frames import log_source
 from fxgraft.report import Status
 from fxgraft.wrappers import Layout, Spec, Subclass

@@ -18,6 +18,7 @@ from fxgraft.host.host import Host
 from fxgraft.inductor.compiling import Compile
 from fxgraft.inductor.config import config_patches
 from fxgraft.inductor.eager import SEEDED_DRAWS, compile_lowering, inside_compile
+from fxgraft.inductor.fake_kernels import broken_promise
 from fxgraft.inductor.pinning import fence
 
 
@@ -84,7 +85,10 @@ class _Interpreter(Interpreter):
         if getattr(target, "namespace", None) == "prims" and target._opname in SEEDED_DRAWS:
             return SEEDED_DRAWS[target._opname](*args, **kwargs)
         if target is fence or not getattr(target, "_inductor_lowering_function", False):
-            return super().call_function(target, args, kwargs)
+            result = super().call_function(target, args, kwargs)
+            if fault := broken_promise(target, args, kwargs, result):
+                raise AssertionError(fault)  # as Inductor's generated code would
+            return result
         tensors = list(filter(torch.is_tensor, pytree.tree_leaves((args, kwargs))))
         return compile_lowering(target, args, kwargs)(tensors)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -108,18 +108,22 @@ def _run(node: Node) -> Any:
         return _call(node)
 
 
-def _call(node: Node) -> Any:
+def call_node(node: Node, value_of: Callable[[Node], Any]) -> Any:
+    """Make the node's call, under a fake mode, with ``value_of`` each of its inputs."""
     mode = detect_fake_mode()
     assert mode is not None
-    if node.op in ("get_attr", "call_module"):
-        member = operator.attrgetter(str(node.target))(node.graph.owning_module)
-        if node.op == "get_attr":
-            is_tensor = isinstance(member, torch.Tensor)
-            return mode.from_tensor(member, static_shapes=True) if is_tensor else member
-    args, kwargs = map_arg((node.args, node.kwargs), _value)
-    target: Any = member if node.op == "call_module" else node.target
+    args, kwargs = map_arg((node.args, node.kwargs), value_of)
+    target: Any = node.target
     if node.op == "call_method":
-        target, args = getattr(args[0], target), args[1:]
+        return getattr(args[0], target)(*args[1:], **kwargs)
+    if node.op != "call_function":
+        target = operator.attrgetter(target)(node.graph.owning_module)
+    if node.op == "get_attr":
+        return mode.from_tensor(target, static_shapes=True) if torch.is_tensor(target) else target
+    if node.op == "call_module":
+        state = (*target.named_parameters(), *target.named_buffers())
+        fakes: Any = {name: mode.from_tensor(tensor, static_shapes=True) for name, tensor in state}
+        return torch.func.functional_call(target, fakes, args, kwargs)
     if getattr(target, "_inductor_lowering_function", False):
         # A lowering takes Inductor IR, so only its declared metadata can be run.
         target = getattr(target, "_inductor_lowering_output_metadata_fn", None)
@@ -127,14 +131,20 @@ def _call(node: Node) -> Any:
             return node.meta["val"]
     if getattr(target, "__name__", "") == "control_deps":
         target, args = args[1], args[2:]  # torch 2.11 cannot run it, and its value is its body's
+    return target(*args, **kwargs)
+
+
+def _call(node: Node) -> Any:
+    mode = detect_fake_mode()
+    assert mode is not None
     if mode.shape_env is None:
-        return target(*args, **kwargs)
+        return call_node(node, _value)
     if node.meta.get("unbacked_bindings"):
         # A second run would mint new symbols for sizes that the rest of the graph has named.
         with mode.shape_env.ignore_fresh_unbacked_symbols():
-            target(*args, **kwargs)
+            call_node(node, _value)
         return node.meta["val"]
-    value = target(*args, **kwargs)
+    value = call_node(node, _value)
     if bindings := symbolic_shapes.compute_unbacked_bindings(mode.shape_env, value):
         node.meta["unbacked_bindings"] = bindings
     return value

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
+from torch._dynamo.source import ConstantSource
 from torch._ops import HigherOrderOperator
 from torch.fx import GraphModule
 
@@ -40,8 +41,9 @@ def run_pre_grad(pipeline: Pipeline, gm: GraphModule) -> None:
                 pipeline.host.remark(plugin, "declined", reason.partition("\n")[0], SITE)
             return
         mark_subgraphs(gm)
-        for module, expansion in expansions.items():
-            _run(pipeline, module, expansion)
+        changed = [_run(pipeline, module, expansion) for module, expansion in expansions.items()]
+    if any(changed):
+        _declare_tensors(gm)
 
 
 def _expand(
@@ -61,7 +63,7 @@ def _expand(
     expansions[gm] = expansion
 
 
-def _run(pipeline: Pipeline, gm: GraphModule, expansion: Expansion) -> None:
+def _run(pipeline: Pipeline, gm: GraphModule, expansion: Expansion) -> bool:
     graph = expansion.original
     try:
         gm.graph = expansion.graph
@@ -70,6 +72,32 @@ def _run(pipeline: Pipeline, gm: GraphModule, expansion: Expansion) -> None:
             graph = gm.graph
     finally:
         gm.graph = graph
+    return graph is not expansion.original
+
+
+def _declare_tensors(gm: GraphModule) -> None:
+    """Let AOTAutograd take the tensors that passes have put on the modules.
+
+    Those of the root become buffers, which it passes as inputs, so their values are in no cache
+    entry. A body can read only its operands and constants, so there they become constants.
+    """
+    for node in gm.graph.find_nodes(op="get_attr"):
+        path, _, name = node.target.rpartition(".")
+        if torch.is_tensor(vars(owner := gm.get_submodule(path)).get(name)):
+            owner.register_buffer(name, vars(owner).pop(name))
+    context = torch._guards.TracingContext.try_get()
+    for body in gm.modules():
+        if isinstance(body, GraphModule) and body is not gm:
+            for node in body.graph.find_nodes(op="get_attr"):
+                if torch.is_tensor(tensor := operator.attrgetter(node.target)(body)):
+                    body._buffers.pop(node.target, None)
+                    vars(body)[node.target] = tensor
+                    if context is not None and context.fake_mode is not None:
+                        context.fake_mode.allow_non_fake_inputs = True
+    sources = getattr(gm, "_param_name_to_source", {})
+    every = {"remove_duplicate": False}
+    for name, _ in (*gm.named_parameters(**every), *gm.named_buffers(**every)):  # type: ignore[arg-type]
+        sources.setdefault(name, ConstantSource(name))
 
 
 @contextlib.contextmanager

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +11,8 @@ from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fxgraft.errors import PluginError
+from fxgraft.inductor.backward_trial import BrokenBackward
+from fxgraft.inductor.decomposing import inline
 from fxgraft.inductor.fakes import MAY_WRITE, VERBATIM, evaluate, same_size, summary
 from fxgraft.inductor.modes import Mode, mode_of
 from fxgraft.inductor.recording import leaves, signature, tensors_in
@@ -21,7 +22,7 @@ from fxgraft.patterns.effects import storages
 from fxgraft.patterns.match import REFUSED, Miss
 from fxgraft.patterns.placement import Placement, place
 from fxgraft.patterns.replacement_trace import Traced
-from fxgraft.patterns.rewrites import OWN_META, Rewrite
+from fxgraft.patterns.rewrites import Rewrite
 from fxgraft.patterns.search import Search
 
 aten = torch.ops.aten
@@ -70,6 +71,8 @@ class Replacement(Rewrite):
                     traced = replacement_trace.after_autograd(fn, values)
             except Exception as error:
                 reason = str(error).partition("\n")[0]
+                if isinstance(error, BrokenBackward):
+                    raise PluginError(f"the replacement of {self.name!r}: {reason}") from error
                 raise PluginError(
                     f"the replacement of {self.name!r} raised {type(error).__name__} on "
                     f"{summary(values)}: {reason}"
@@ -128,7 +131,7 @@ class Replacement(Rewrite):
         if traced.graph is None:
             results = self._call_whole(graph, placement.inputs)
         else:
-            results = _inline(graph, traced.graph, placement.inputs)
+            results = leaves(inline(graph, traced.graph, placement.inputs))
         for index, (result, (old, uses)) in enumerate(zip(results, placement.outputs)):
             if not (uses and isinstance(old, torch.Tensor)):
                 continue
@@ -175,24 +178,6 @@ def _interchangeable(old: Any, new: Any) -> bool:
         same_kind = (old.dtype, old.device) == (new.dtype, new.device)
         return same_kind and same_size(old.shape, new.shape)
     return not torch.is_tensor(old) and not torch.is_tensor(new) and same_size([old], [new])
-
-
-def _inline(graph: Graph, traced: Graph, inputs: list[Node]) -> list[Any]:
-    copies = dict(zip(traced.find_nodes(op="placeholder"), inputs))
-    for node in traced.nodes:
-        if node.op == "get_attr":
-            module = graph.owning_module
-            names = (f"_replacement_constant{index}" for index in itertools.count())
-            name = next(name for name in names if not hasattr(module, name))
-            setattr(module, name, operator.attrgetter(node.target)(traced.owning_module))
-            copies[node] = graph.create_node("get_attr", name)
-        elif node.op == "call_function":
-            args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
-            copies[node] = graph.call_function(node.target, args, kwargs)
-        else:
-            continue
-        copies[node].meta = {key: node.meta[key] for key in OWN_META & node.meta.keys()}
-    return leaves(map_arg(traced.output_node().args, copies.__getitem__))
 
 
 def _add(graph: Graph, op: Any, *args: Any) -> Node:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Graph
 
+from fxgraft.inductor.backward_trial import try_backward
 from fxgraft.inductor.modes import Mode
 from fxgraft.inductor.recording import (
     Untraceable,
@@ -20,7 +19,6 @@ from fxgraft.inductor.recording import (
     faking,
     leaves,
     record,
-    tensors_in,
 )
 from fxgraft.patterns.effects import storages, written_by
 
@@ -60,51 +58,16 @@ def before_autograd(fn: Callable[..., Any], values: Sequence[Any], mode: Mode) -
         traced.written |= _written(graph)
     except Untraceable:
         pass
-    if mode.grad and any(tensor.requires_grad for tensor in tensors_in(list(values))):
-        _try_backward(fn, values, mode, traced)
-    return traced
-
-
-def _try_backward(
-    fn: Callable[..., Any], values: Sequence[Any], mode: Mode, traced: Traced
-) -> None:
-    """An op with no backward would fail the whole compile, or lose gradients in silence."""
-    saved: set[Any] = set()
-
-    def pack(tensor: torch.Tensor) -> torch.Tensor:
-        saved.update(storages(tensor))
-        return tensor
-
-    with faking(fake_mode_of(values)), enable_python_dispatcher(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        sources = {
-            index: blank(value).requires_grad_()
-            for index, value in enumerate(values)
-            if isinstance(value, torch.Tensor) and value.requires_grad
-        }
-        try:
-            with mode.entered(), torch.autograd.graph.saved_tensors_hooks(pack, lambda t: t):
-                inputs = [
-                    sources[i].clone() if i in sources else blank(v) for i, v in enumerate(values)
-                ]
-                outputs = _flat(fn(*inputs))
-            results = [*outputs, *(inputs[index] for index in traced.written)]
-            ends = [tensor for tensor in tensors_in(results) if tensor.requires_grad]
-            seeds = list(map(torch.empty_like, ends))
-            grads = (
-                torch.autograd.grad(ends, list(sources.values()), seeds, allow_unused=True)
-                if ends
-                else ()
-            )
-        except Exception as error:
-            traced.no_backward = str(error).partition("\n")[0] or type(error).__name__
-            return
-    if all(grad is None for grad in grads):
-        traced.no_backward = "no gradient reaches its inputs"
-    places = [("input", inputs), ("output", outputs)]
+    trial = try_backward(lambda *args: _flat(fn(*args)), values, mode, traced.written)
+    saved, places = storages(list(trial.saved)), {"input": trial.inputs, "output": trial.outputs}
+    traced.no_backward = trial.no_backward
     traced.saved = frozenset(
-        (kind, i) for kind, items in places for i, x in enumerate(items) if saved & storages(x)
+        (kind, i)
+        for kind, items in places.items()
+        for i, x in enumerate(items)
+        if saved & storages(x)
     )
+    return traced
 
 
 def after_autograd(fn: Callable[..., Any], values: Sequence[Any]) -> Traced:

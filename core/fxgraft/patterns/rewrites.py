@@ -10,17 +10,14 @@ import torch
 from torch.fx import Node
 
 from fxgraft.errors import PluginError
-from fxgraft.inductor.fakes import MAY_WRITE, VERBATIM, evaluate
-from fxgraft.inductor.modes import MODE
+from fxgraft.inductor.decomposing import OWN_META
+from fxgraft.inductor.fakes import evaluate
 from fxgraft.inductor.recording import Recording, Untraceable, Writer
 from fxgraft.patterns.match import Match, Miss
 from fxgraft.patterns.placement import Placement
 from fxgraft.patterns.search import Search
 
 aten = torch.ops.aten
-# What describes a node's own op or value, and so must not pass to the nodes that replace it.
-OWN_META = {"val", "tensor_meta", "example_value", "unbacked_bindings", "eager_input_vals"}
-OWN_META |= {"original_aten", VERBATIM, MAY_WRITE, MODE}
 
 
 class Rewrite:

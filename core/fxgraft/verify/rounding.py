@@ -79,5 +79,6 @@ def _has_floats(value: Any) -> bool:
 
 
 def _amplitude(tensor: Tensor) -> float:
-    is_tf32 = tensor.is_cuda and torch.backends.cuda.matmul.allow_tf32
+    # Both ways to ask for TF32 show in this setting. Reading allow_tf32 raises after the newer way.
+    is_tf32 = tensor.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return _SHAKE[torch.float16 if is_tf32 and tensor.dtype == torch.float32 else tensor.dtype]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import operator
 import time
 import warnings
@@ -16,6 +17,7 @@ from fxgraft.errors import FxgraftError
 from fxgraft.host.context import Site
 from fxgraft.host.frozen import Call, Freezer, Frozen
 from fxgraft.inductor.eager import real_tensors
+from fxgraft.inductor.fake_kernels import PromiseWatch
 from fxgraft.verify.distance import Distance, distance, floor, has_numbers
 from fxgraft.verify.divergence import first_divergence
 from fxgraft.verify.execution import Results, Runner
@@ -24,6 +26,7 @@ from fxgraft.verify.rounding import replaced_calls
 from fxgraft.verify.samples import profile_of
 from fxgraft.verify.standins import Uncheckable, collectives, opaque_code
 
+_TORCH_OPS = ("aten", "prims")
 _SHAKES = 3
 _MARGIN = 4
 """How many times the effect of rounding an error must be, to count."""
@@ -158,7 +161,24 @@ class _Trial:
         outputs = [value for name, value in self._expected.items() if name.startswith("output")]
         if outputs and not any(map(has_numbers, outputs)):
             raise Uncheckable("every output is NaN, before the change too")
+        return self._wrong_fake_kernel(after)
+
+    def _wrong_fake_kernel(self, after: Frozen) -> Mismatch | None:
+        """The numbers may be right here, and the generated code still crash on the layout."""
+        new_calls = replaced_calls(after, self._before)
+        if not any(getattr(call.target, "namespace", "") not in _TORCH_OPS for call in new_calls):
+            return None
+        if broken := self._broken_promises(after):
+            already = self._broken_promises(self._before)
+            for op in broken.keys() - already.keys():
+                return Mismatch(f"verify found that {broken[op]}")
         return None
+
+    def _broken_promises(self, graph: Frozen) -> dict[Any, str]:
+        # Some higher-order ops refuse to run under a dispatch mode. What ran until then counts.
+        with contextlib.suppress(Exception), (watch := PromiseWatch()):
+            self._run(graph)
+        return watch.broken
 
     def _beyond_rounding(self, after: Frozen, errors: dict[str, Distance]) -> Mismatch | None:
         shaken = replaced_calls(self._before, after)

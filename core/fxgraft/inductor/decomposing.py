@@ -1,0 +1,103 @@
+"""Rewrites the calls that a pass inserted after autograd into ops that Inductor can lower."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._ops import HigherOrderOperator, OpOverload
+from torch.fx import Graph, Node, map_arg
+
+from fxgraft.inductor.fakes import MAY_WRITE, VERBATIM, BadGraph, call_node
+from fxgraft.inductor.modes import MODE
+from fxgraft.inductor.recording import blank, fake_mode_of, faking, tensors_in
+
+aten = torch.ops.aten
+OWN_META = {"val", "tensor_meta", "example_value", "unbacked_bindings", "eager_input_vals"}
+"""What describes a node's own op or value, and so must not pass to the nodes that replace it."""
+OWN_META |= {"original_aten", VERBATIM, MAY_WRITE, MODE}
+_NEED_A_SEED = (aten.rand.default, aten.randn.default, aten.randint.low)
+
+
+def decompose(nodes: Sequence[Node], stage: str) -> bool:
+    """Decompose those of ``nodes`` that need it, and return whether there were any."""
+    graph: Any = nodes[0].graph
+    pending = [node for node in nodes if _needs_decomposing(node)]
+    for node in pending:
+        try:
+            _decompose(node)
+        except Exception as error:
+            reason = str(error).partition("\n")[0]
+            raise BadGraph(f"{node.target} cannot be traced to ATen ops: {reason}", node) from error
+    # Inductor gives random ops their seeds right after the joint stage, and lowers none without.
+    unseeded = (graph.find_nodes(op="call_function", target=op) for op in _NEED_A_SEED)
+    if stage != "joint" and any(unseeded):
+        from torch._inductor.fx_passes.replace_random import replace_random_passes
+        from torch._inductor.virtualized import V
+
+        with V.set_fake_mode(fake_mode_of(node.meta.get("val") for node in graph.nodes)):
+            return bool(replace_random_passes(graph.owning_module) or pending)
+    return bool(pending)
+
+
+def _needs_decomposing(node: Node) -> bool:
+    op = node.target
+    if isinstance(op, HigherOrderOperator) or hasattr(op, "_inductor_lowering_function"):
+        return False
+    if not isinstance(op, OpOverload):
+        if op is operator.getitem:
+            return torch.is_tensor(node.all_input_nodes[0].meta.get("val"))
+        return bool(tensors_in(node.meta.get("val")))
+    from torch._inductor.decomposition import select_decomp_table
+    from torch._inductor.lowering import lowerings
+
+    is_composite = op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+    return op not in lowerings and (is_composite or op in select_decomp_table())
+
+
+def _decompose(node: Node) -> None:
+    from fxgraft.inductor.lowering import trace_for_inductor
+
+    graph = node.graph
+    inputs = node.all_input_nodes
+    values = [source.meta.get("val") for source in inputs]
+
+    def call(*given: Any) -> Any:
+        return call_node(node, dict(zip(inputs, given)).__getitem__)
+
+    with faking(fake_mode_of([*values, node.meta.get("val")])), torch.no_grad():
+        traced = trace_for_inductor(call, list(map(blank, values)))
+    cursor = node.prev
+    with graph.inserting_before(node):
+        result = inline(graph, traced, inputs)
+    while (cursor := cursor.next) is not node:
+        cursor.meta = {k: v for k, v in node.meta.items() if k not in OWN_META} | cursor.meta
+    if isinstance(result, Node):
+        node.replace_all_uses_with(result)
+    else:
+        for item in list(node.users):
+            item.replace_all_uses_with(result[item.args[1]])
+            graph.erase_node(item)
+    graph.erase_node(node)
+
+
+def inline(graph: Graph, traced: Graph, inputs: Sequence[Node]) -> Any:
+    """Copy ``traced`` to the insertion point of ``graph``, and return the nodes of its result."""
+    copies = dict(zip(traced.find_nodes(op="placeholder"), inputs))
+    for node in traced.nodes:
+        if node.op == "get_attr":
+            module = graph.owning_module
+            names = (f"_replacement_constant{index}" for index in itertools.count())
+            name = next(name for name in names if not hasattr(module, name))
+            setattr(module, name, operator.attrgetter(node.target)(traced.owning_module))
+            copies[node] = graph.create_node("get_attr", name)
+        elif node.op == "call_function":
+            args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
+            copies[node] = graph.call_function(node.target, args, kwargs)
+        else:
+            continue
+        copies[node].meta = {key: node.meta[key] for key in OWN_META & node.meta.keys()}
+    return map_arg(traced.output_node().args[0], copies.__getitem__)
