@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from torch.fx import GraphModule
 
 import fxgraft
-from fxgraft_remat import cleanup, draws, order, pins, policies, regions
+from fxgraft_remat import budget, cleanup, draws, order, pins, policies, regions
 from fxgraft_remat.recompute import Recomputation
 
 __all__: list[str] = []
@@ -33,6 +33,8 @@ def plugin_options() -> type:
 @fxgraft.hookimpl
 def graph_passes() -> list[fxgraft.Pass]:
     return [
+        # After chunking, whose rules would not know a custom op once this pass has wrapped it.
+        fxgraft.Pass("remat_budget", budget.keep_draws, stage="joint", after=("chunking",)),
         # A pattern puts its result where its last node stood, so the order must be right first.
         # Reordering for locality sinks the weight gradients, which is what this pass undoes.
         fxgraft.Pass(

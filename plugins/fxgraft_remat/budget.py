@@ -1,0 +1,352 @@
+"""Makes the backward see the forward's random draws when ``activation_memory_budget`` is set.
+
+Below a budget of 1, torch's partitioner recomputes random ops like any others, so the backward
+draws anew. It treats a draw rightly in two cases, and this pass puts each draw into one of them:
+
+- tagged to be recomputed, as in a checkpoint, it is replayed from the generator's state;
+- tagged to be saved, it is saved, except at a budget of exactly 0, where only inputs are.
+"""
+
+from __future__ import annotations
+
+import json
+import operator
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._functorch import config
+from torch.fx import Graph, GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+import fxgraft
+from fxgraft.inductor import draws
+from fxgraft.inductor.fakes import evaluate
+from fxgraft.inductor.sizes import size_hint
+from fxgraft_remat import nodes, replay
+
+aten = torch.ops.aten
+_SAVE, _REPLAY = CheckpointPolicy.MUST_SAVE, CheckpointPolicy.MUST_RECOMPUTE
+# Where ``torch.autograd.graph.region_activation_memory_budget`` leaves its value on a node.
+_ANNOTATION = "_region_activation_memory_budget"
+# Too small to afford any activation, but not 0, so the partitioner still honours "must save".
+_LEAST_BUDGET = 1e-9
+# The ops with which Inductor draws all the seeds of a graph at once, whose last argument is the
+# device. With each, the op for a single seed that it replaces.
+_SEED_OPS = {
+    "prims::inductor_seeds": "prims::inductor_seed",
+    "prims::inductor_rand_eager_offsets": "prims::inductor_rand_eager_offset",
+}
+# With these marks, the partitioner turns the tag of a checkpoint's last op into "must save".
+_CHECKPOINT_MARKS = ("ac_graph_id", "has_backward_hook")
+# These draw the same numbers whatever their first argument holds, given its layout.
+_READ_LAYOUT_ONLY = (
+    aten.native_dropout.default,
+    aten.bernoulli.p,
+    aten.rand_like.default,
+    aten.randn_like.default,
+)
+# The loop of a chunked loss is a custom op, but chunking puts no random op into it.
+_NEVER_DRAWS = "fxgraft_chunking"
+
+
+def keep_draws(gm: GraphModule, ctx: fxgraft.Context) -> bool:
+    if ctx.phase != "joint":
+        return False
+    graph = gm.graph
+    budget = _budget(graph)
+    recomputes_anything = (
+        config.aggressive_recomputation or not config.ban_recompute_not_in_allowlist
+    )
+    if not (0 <= budget < 1 or recomputes_anything):
+        return False
+    found = [node for node in _read_by_backward(graph) if _may_draw(node)]
+    if not found:
+        return False
+
+    for node in found:
+        if node.target in _READ_LAYOUT_ONLY and len(node.all_input_nodes) == 1:
+            _draw_on_blank(node)
+    can_save_several = any(map(_is_optional_product, _read_by_backward(graph)))
+    obstacles = {node: reason for node in found if (reason := _obstacle(node))}
+    if obstacles:
+        budget = _make_room(gm, budget, can_save_several, obstacles, ctx)
+    counts = {"seeded": 0, "replayed": 0, "saved": 0}
+    for node in found:
+        if draws.will_be_seeded(node):
+            counts["seeded"] += 1
+        elif node in obstacles or _is_better_saved(node, budget, can_save_several):
+            _save(node)
+            counts["saved"] += 1
+        else:
+            _replay(node, budget)
+            counts["replayed"] += 1
+    annotations = {_ANNOTATION: budget} if _annotated(graph.nodes) else {}
+    # Inductor makes the seeds after the last plugin has run, so they are tagged as they appear.
+    gm._register_create_node_hook(partial(_tag_late_draw, budget, annotations))
+
+    ctx.remark(
+        "applied",
+        f"at a memory budget of {budget:g}, the backward sees the forward's random draws: "
+        f"{counts['seeded']} from their seeds, {counts['replayed']} replayed, "
+        f"{counts['saved']} saved",
+        found[0],
+        budget=budget,
+        seeded=counts["seeded"],
+        replayed=counts["replayed"],
+        saved=counts["saved"],
+    )
+    return True
+
+
+def _annotated(among: Iterable[Node]) -> list[Node]:
+    return [node for node in among if _ANNOTATION in (node.meta.get("custom") or ())]
+
+
+def _budget(graph: Graph) -> float:
+    """The budget that the partitioner will use: a region's, else a node's, else the global one."""
+    for node in _annotated(graph.nodes):
+        return node.meta["custom"][_ANNOTATION]
+    on_nodes = (node.meta.get("memory_budget") for node in graph.nodes)
+    return next((b for b in on_nodes if isinstance(b, float)), config.activation_memory_budget)
+
+
+def _read_by_backward(graph: Graph) -> list[Node]:
+    """The nodes that need no tangent and that the backward depends on: all it might recompute."""
+    backward: set[Node] = set()
+    for node in graph.nodes:
+        is_tangent = node.op == "placeholder" and str(node.target).startswith("tangents")
+        if is_tangent or (nodes.is_call(node) and not backward.isdisjoint(node.all_input_nodes)):
+            backward.add(node)
+    # A gradient may be made of forward values alone, so autograd's own mark counts too.
+    needed = backward | {n for n in graph.nodes if n.meta.get("partitioner_tag") == "is_backward"}
+    for node in reversed(graph.nodes):
+        if node in needed and nodes.is_call(node):
+            needed.update(node.all_input_nodes)
+    return [n for n in graph.nodes if n in needed and n not in backward and nodes.is_call(n)]
+
+
+def _is_custom(target: Any) -> bool:
+    return draws.is_opaque(target) and not target.is_view and target.namespace != _NEVER_DRAWS
+
+
+def _draws_itself(node: Node) -> bool:
+    """A custom op counts, since it may draw without a tag that says so."""
+    return nodes.is_random(node) or _is_custom(node.target)
+
+
+def _wraps_draw(node: Node) -> bool:
+    """Whether this is a higher-order op that was handed an op which may draw."""
+    return any(
+        _is_custom(arg) or torch.Tag.nondeterministic_seeded in getattr(arg, "tags", ())
+        for arg in node.args
+    )
+
+
+def _may_draw(node: Node) -> bool:
+    members = (node, *nodes.inner_nodes(node))
+    return bool(nodes.tensors(node)) and any(_draws_itself(n) or _wraps_draw(n) for n in members)
+
+
+def _obstacle(node: Node) -> str | None:
+    """Why the draw that ``node`` may make cannot be replayed."""
+    if not _draws_itself(node):
+        return "it runs inside a higher-order op"
+    if draws.will_be_seeded(node):
+        return None
+    if nodes.has_effect(node):
+        return "it has a side effect"
+    if node.meta.get("unbacked_bindings"):
+        return "its size depends on data"
+    if nodes.arguments(node).get("generator") is not None:
+        return "it has a generator of its own"
+    if _is_custom(node.target):
+        try:
+            replay.describe(node)
+        except replay.NotReplayable as reason:
+            return str(reason)
+    return None
+
+
+def _is_optional_product(node: Node) -> bool:
+    """Whether this is a matmul of the forward that the partitioner may either save or recompute.
+
+    In a graph with nothing of the kind to weigh, torch 2.13 makes each "must save" node an output
+    of the forward as it stands, and crashes on one that has several results.
+    """
+    is_forward = node.meta.get("partitioner_tag") == "is_forward"
+    return is_forward and nodes.is_product(node) and node.meta.get("recompute") is None
+
+
+def _make_room(
+    gm: GraphModule,
+    budget: float,
+    can_save_several: bool,
+    obstacles: dict[Node, str],
+    ctx: fxgraft.Context,
+) -> float:
+    """Raise the budget until the partitioner can save the draws that cannot be replayed."""
+    can_save = can_save_several or all(map(_has_one_result, obstacles))
+    raised = max(budget, _LEAST_BUDGET) if can_save else 1.0
+    first, reason = next(iter(obstacles.items()))
+    others = f" (and {len(obstacles) - 1} more)" if len(obstacles) > 1 else ""
+    ignored = " The memory budget is ignored for this graph." if raised == 1 != budget else ""
+    ctx.remark(
+        "declined",
+        f"saved {first.name}{others} whatever the memory budget: it may draw random numbers, and "
+        f"cannot be replayed because {reason}.{ignored}",
+        first,
+    )
+    if raised != budget:
+        # The partitioner takes the first node that names a budget, and no pass removes an input.
+        next(iter(gm.graph.nodes)).meta["memory_budget"] = raised
+        for module in gm.modules():
+            for node in _annotated(module.graph.nodes if isinstance(module, GraphModule) else ()):
+                node.meta["custom"] = node.meta["custom"] | {_ANNOTATION: raised}
+    return raised
+
+
+def _has_one_result(node: Node) -> bool:
+    return isinstance(node.meta["val"], Tensor)
+
+
+def _draw_on_blank(node: Node) -> None:
+    """Give the draw an empty tensor in place of its input, so that a replay keeps nothing alive."""
+    (x,) = node.all_input_nodes
+
+    def call(target: Any, *args: Any, **kwargs: Any) -> Node:
+        new = node.graph.call_function(target, args, kwargs)
+        new.meta = {k: v for k, v in node.meta.items() if k != "eager_input_vals"}
+        evaluate(new)
+        return new
+
+    def layout(query: Any, numbers: Iterable[Any]) -> list[Any]:
+        return [n if isinstance(n, int) else call(query, x, dim) for dim, n in enumerate(numbers)]
+
+    value = x.meta["val"]
+    with node.graph.inserting_before(node):
+        shape = layout(aten.sym_size.int, value.shape)
+        strides = layout(aten.sym_stride.int, value.stride())
+        blank = call(
+            aten.empty_strided.default, shape, strides, dtype=value.dtype, device=value.device
+        )
+    blank.meta["recompute"] = _REPLAY
+    node.replace_input_with(x, blank)
+    if node.target is aten.native_dropout.default:
+        p = nodes.arguments(node)["p"]
+        for result in [user for user in node.users if user.args[1] == 0]:
+            with node.graph.inserting_before(result):
+                kept = call(aten.mul.Tensor, x, call(operator.getitem, node, 1))
+            result.target, result.args = aten.mul.Tensor, (kept, 0.0 if p == 1 else 1 / (1 - p))
+
+
+def _is_better_saved(node: Node, budget: float, can_save_several: bool) -> bool:
+    """Whether saving the results is likely to take less memory than replaying the op.
+
+    A replay needs the op's inputs, of which the partitioner keeps about the budget's share. Saving
+    keeps the share of the results that it would otherwise have dropped.
+    """
+    policy = node.meta.get("recompute")
+    if budget == 0 or policy in (_REPLAY, CheckpointPolicy.PREFER_RECOMPUTE):
+        return False
+    if not (can_save_several or _has_one_result(node)):
+        return False
+    computed = filter(nodes.is_call, node.all_input_nodes)
+    inputs = sum(nodes.size(n) for n in computed if n.target is not aten.empty_strided.default)
+    return policy is _SAVE or (1 - budget) * nodes.size(node) <= budget * inputs
+
+
+def _save(node: Node) -> None:
+    for member in (node, *(user for user in node.users if nodes.unpacked(user) is node)):
+        member.meta["recompute"] = _SAVE
+
+
+def _replay(node: Node, budget: float) -> None:
+    if _is_custom(node.target):
+        node = _wrap(node)
+    node.meta["recompute"] = _REPLAY
+    if budget == 0:
+        _forget(node, *_CHECKPOINT_MARKS)
+
+
+def _forget(node: Node, *keys: str) -> None:
+    for key in keys:
+        node.meta.pop(key, None)
+
+
+def _tag_late_draw(budget: float, annotations: dict[str, float], node: Node) -> None:
+    """Tag a draw that Inductor's own rewrites make: the seeds, or a fused attention."""
+    if not nodes.is_random(node):
+        return
+    name = nodes.schema(node).name
+    if name in _SEED_OPS:
+        # torch 2.14 goes on to copy the first single seed's tags over ours.
+        for other in node.graph.nodes:
+            if nodes.schema(other) and nodes.schema(other).name == _SEED_OPS[name]:
+                _forget(other, "recompute", *_CHECKPOINT_MARKS)
+        node.meta["recompute"] = _SAVE if budget > 0 else _REPLAY
+        if budget == 0:
+            # torch's replay finds the generator by a tensor argument or by this keyword.
+            node.args, node.kwargs = node.args[:-1], {"device": node.args[-1]}
+        if annotations:
+            node.meta["custom"] = dict(annotations)
+    elif name.startswith("aten::") and not draws.will_be_seeded(node):
+        node.meta["recompute"] = _REPLAY
+
+
+def _wrap(node: Node) -> Node:
+    """Run a custom op inside ``_DRAW``, whose tag makes torch replay it, and return that call."""
+    call = replay.describe(node)
+    orders = json.dumps([_dim_order(source.meta["val"]) for source in call.tensors])
+    args: tuple[Any, ...] = (*call, orders)
+    kwargs: dict[str, Any] = {"device": replay.generators(node)[-1]}
+    node.meta.pop("eager_input_vals", None)
+    if _has_one_result(node):
+        with node.graph.inserting_before(node):
+            wrapper = node.graph.call_function(_DRAW, args, kwargs)
+        wrapper.meta = dict(node.meta)
+        node.target, node.args, node.kwargs = operator.getitem, (wrapper, 0), {}
+    else:
+        node.target, node.args, node.kwargs = _DRAW, args, kwargs
+        wrapper = node
+    evaluate(wrapper)
+    return wrapper
+
+
+def _dim_order(value: Tensor) -> list[int] | None:
+    """The dimensions from outermost to innermost, or None if the tensor has gaps or overlaps."""
+    strides, sizes = ([size_hint(n) or 0 for n in of] for of in (value.stride(), value.shape))
+    order = sorted(range(value.ndim), key=lambda dim: -strides[dim])
+    expected = 1
+    for dim in reversed(order):
+        if sizes[dim] != 1 and strides[dim] != expected:
+            return None
+        expected *= sizes[dim]
+    return order
+
+
+def _laid_out(value: Tensor, order: list[int] | None) -> Tensor:
+    if order is None:
+        return value
+    return value.permute(order).contiguous().permute([order.index(d) for d in range(value.ndim)])
+
+
+def _draw(
+    description: str, tensors: list[Tensor], sizes: list[int], orders: str, *, device: torch.device
+) -> list[Tensor]:
+    # Inductor may lay out the inputs of a replayed op as it likes. The op may rely on their
+    # layout, which also decides which element gets which random number.
+    return replay.RECORD(description, list(map(_laid_out, tensors, json.loads(orders))), sizes)
+
+
+_LIBRARY = torch.library.Library("fxgraft_remat", "FRAGMENT")
+_LIBRARY.define(
+    "draw(str description, Tensor[] tensors, SymInt[] sizes, str orders, *, Device device)"
+    " -> Tensor[]",
+    tags=(torch.Tag.nondeterministic_seeded, torch.Tag.cudagraph_unsafe),
+)
+_LIBRARY.impl("draw", _draw, "CompositeExplicitAutograd")
+torch.library.register_fake("fxgraft_remat::draw", _draw, lib=_LIBRARY)
+_DRAW: Callable[..., Any] = torch.ops.fxgraft_remat.draw.default
