@@ -9,9 +9,10 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
+from fxgraft.graph import Buffer, closure
 from fxgraft_overlap.memory import peak_bytes
 from fxgraft_overlap.priorities import feeders
-from fxgraft_overlap.tasks import Buffer, Task
+from fxgraft_overlap.tasks import Task
 
 
 def baseline(tasks: Sequence[Task]) -> list[Task]:
@@ -47,11 +48,8 @@ class _Frugal:
             self._demand(task)
 
     def _demand(self, last: Task) -> None:
-        found, stack = {last}, [last] if last not in self._done else []
-        while stack:
-            needs = [n for n in stack.pop().needs if n not in self._done and n not in found]
-            found.update(needs)
-            stack += needs
+        start = [] if last in self._done else [last]
+        found = closure(start, lambda task: (need for need in task.needs if need not in self._done))
         for task in sorted(found, key=lambda task: task.index):
             pending = [task]
             while pending:

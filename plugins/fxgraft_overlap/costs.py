@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Iterable, Sequence
 
 import torch
 from torch.fx import Node
 
-from fxgraft.inductor import nodes as facts
+from fxgraft.graph import collective_kind, flops, group_size, nbytes, operands, tensors
 from fxgraft_overlap.options import Options
 
 _CPU = torch.device("cpu")
@@ -28,8 +27,8 @@ class CostModel:
         device = device_of(nodes)
         arithmetic = 0.0
         for node in nodes:
-            if count := facts.flops(node):
-                inputs = facts.tensors(facts.operands(node)[0])
+            if count := flops(node):
+                inputs = tensors(operands(node)[0])
                 width = inputs[0].element_size() if inputs else 4
                 arithmetic += count / 1e12 / (self._options.tflops or _tflops(device, width))
         return max(arithmetic, self.memory_seconds(size, device))
@@ -42,8 +41,8 @@ class CostModel:
 
 def bytes_sent(collective: Node) -> float:
     """What one rank sends in a ring: all of the whole tensor but its own part, for each phase."""
-    kind, ranks = facts.collective_kind(collective), facts.group_size(collective)
-    whole = size_of([collective])
+    kind, ranks = collective_kind(collective), group_size(collective)
+    whole = nbytes(collective)
     if kind == "reduce_scatter":
         whole *= ranks or 1
     others = 1 - 1 / ranks if ranks else 1.0
@@ -52,13 +51,8 @@ def bytes_sent(collective: Node) -> float:
     return whole * others * (2 if kind == "all_reduce" else 1)
 
 
-def size_of(nodes: Iterable[Node]) -> int:
-    values = (t for node in nodes for t in facts.tensors(node))
-    return sum(math.prod(map(facts.guess_size, t.shape)) * t.element_size() for t in values)
-
-
 def device_of(nodes: Iterable[Node]) -> torch.device:
-    devices = (t.device for node in nodes for t in facts.tensors(node))
+    devices = (t.device for node in nodes for t in tensors(node))
     return next((device for device in devices if device.type != "cpu"), _CPU)
 
 

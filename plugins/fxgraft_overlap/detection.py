@@ -8,8 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from torch.fx import GraphModule, Node
 
-from fxgraft.inductor.nodes import is_fusible, launches_kernel, tensors
-from fxgraft.regions import Region, ordering_edges, traffic
+from fxgraft.graph import launches_kernel, ordering_edges, tensors
+from fxgraft.inductor.nodes import is_fusible
+from fxgraft.regions import Region, traffic
 from fxgraft_overlap.costs import CostModel, device_of
 
 

@@ -5,18 +5,14 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from fxgraft_overlap.tasks import Buffer, Task
+from fxgraft.graph import Buffer, live_bytes
+from fxgraft_overlap.tasks import Task
 
 
 def peak_bytes(order: Sequence[Task], with_inputs: bool = False) -> int:
     """The most bytes that the graph's values hold at once if it runs in this order."""
-    last = {b: task for task in order for b in task.uses if with_inputs or not b.is_input}
-    live = peak = sum(buffer.size for buffer in last if buffer.is_input)
-    for task in order:
-        live += task.makes
-        peak = max(peak, live)
-        live -= sum(buffer.size for buffer in task.uses if last.get(buffer) is task)
-    return peak
+    steps = ([b for b in task.uses if with_inputs or not b.is_input] for task in order)
+    return max(live_bytes(steps), default=0)
 
 
 def input_cases(tasks: Sequence[Task]) -> list[bool]:

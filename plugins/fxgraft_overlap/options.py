@@ -36,5 +36,5 @@ class Options:
         if self.max_extra_bytes < 0:
             raise ValueError("max_extra_bytes must not be negative")
         for name in ("bandwidth_gb_s", "memory_gb_s", "tflops"):
-            if (rate := getattr(self, name)) is not None and not rate > 0:
+            if (rate := getattr(self, name)) is not None and rate <= 0:
                 raise ValueError(f"{name} must be above zero")

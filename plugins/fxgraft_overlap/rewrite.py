@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from torch.fx import GraphModule, Node
 
 import fxgraft
-from fxgraft.inductor.nodes import collective_kind
+from fxgraft.graph import arrange, collective_kind
 from fxgraft.inductor.pinning import cannot_pin, pin
 from fxgraft.inductor.tlparse import log_graph
 from fxgraft_overlap.baseline import baseline
@@ -60,10 +60,7 @@ def overlap(gm: GraphModule, ctx: fxgraft.Context) -> bool:
         return False
 
     log_graph("fxgraft_overlap_before", gm)
-    output = gm.graph.output_node()
-    for task in after.order[:-1]:
-        for node in task.nodes:
-            output.prepend(node)
+    arrange(gm.graph, [node for task in after.order for node in task.nodes])
     pin(gm.graph, _held(after))
     log_graph("fxgraft_overlap_after", gm)
     message = (

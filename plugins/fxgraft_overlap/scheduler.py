@@ -61,7 +61,7 @@ class _Scheduler:
         self.unmet = {task: len(task.needs) for task in tasks}
         # When the transfers that a task needs should end, and the same with a margin.
         self.arrival: dict[Task, float] = dict.fromkeys(tasks, 0.0)
-        self.ripe: dict[Task, float] = dict.fromkeys(tasks, 0.0)
+        self.safe_arrival: dict[Task, float] = dict.fromkeys(tasks, 0.0)
         self.ready: list[tuple[int, Task]] = []
         self.stalled: list[tuple[float, int, Task]] = []
         self._unlock([task for task in tasks if not task.needs])
@@ -103,7 +103,9 @@ class _Scheduler:
             group = self.next_start = self._group(start)
         if group.blocker is not None:
             return False
-        if kernel is not None and self.ripe[start] > max(self.clock, self.ripe[kernel]):
+        if kernel is not None and self.safe_arrival[start] > max(
+            self.clock, self.safe_arrival[kernel]
+        ):
             return False  # it needs another transfer's result, and the kernel can go first
         self._retire(start)
         return self._try(group)
@@ -122,7 +124,7 @@ class _Scheduler:
         """Wait for finished collectives like this one, to free their inputs for it."""
         waits = self.in_flight[start.kind]
         while (wait := self._first(waits)) is not None:
-            if wait.index > start.index or self.ripe[wait] > self.clock:
+            if wait.index > start.index or self.safe_arrival[wait] > self.clock:
                 return
             self._try(self._group(waits.popleft()))
 
@@ -172,7 +174,9 @@ class _Scheduler:
         for follower in task.followers:
             if task.role in ("free", "wait"):
                 self.arrival[follower] = max(self.arrival[follower], self.arrival[task])
-                self.ripe[follower] = max(self.ripe[follower], self.ripe[task])
+                self.safe_arrival[follower] = max(
+                    self.safe_arrival[follower], self.safe_arrival[task]
+                )
             self.unmet[follower] -= 1
             if not self.unmet[follower]:
                 unlocked.append(follower)
@@ -184,9 +188,11 @@ class _Scheduler:
             if task.start is not None:
                 finish = self.finish[task.start]
                 self.arrival[task] = max(self.arrival[task], finish)
-                self.ripe[task] = max(self.ripe[task], finish + _MARGIN * task.start.seconds)
+                self.safe_arrival[task] = max(
+                    self.safe_arrival[task], finish + _MARGIN * task.start.seconds
+                )
                 self.in_flight[task.start.kind].append(task)
             if task.role in ("free", "wait"):
                 tasks += self._meet(task)
             elif task.computes:
-                heapq.heappush(self.stalled, (self.ripe[task], self.rank[task], task))
+                heapq.heappush(self.stalled, (self.safe_arrival[task], self.rank[task], task))

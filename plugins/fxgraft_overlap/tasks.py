@@ -8,16 +8,20 @@ from typing import Literal
 
 from torch.fx import GraphModule, Node
 
-from fxgraft.inductor import nodes as facts
-from fxgraft.regions import Region, contract, ordering_edges, traffic
-from fxgraft_overlap.costs import CostModel, device_of, size_of
-
-
-@dataclass(eq=False)
-class Buffer:
-    size: int
-    is_input: bool = False
-    """Whether it is a value saved for the backward, which may or may not die at its last use."""
+from fxgraft.graph import (
+    Buffer,
+    aliased,
+    awaited,
+    collective_kind,
+    is_view,
+    launches_kernel,
+    nbytes,
+    operands,
+    ordering_edges,
+)
+from fxgraft.inductor.nodes import is_fusible
+from fxgraft.regions import Region, contract, traffic
+from fxgraft_overlap.costs import CostModel, device_of
 
 
 @dataclass(eq=False)
@@ -56,7 +60,10 @@ class Task:
 def make_tasks(
     gm: GraphModule, regions: Sequence[Region], costs: CostModel, *, owns_inputs: bool = False
 ) -> list[Task]:
-    """The tasks in the graph's order, the output last. A backward graph ``owns_inputs``."""
+    """The tasks in the graph's order, the output last.
+
+    A backward graph ``owns_inputs``: the values saved for it may die at their last use.
+    """
     edges = ordering_edges(gm)
     tasks = [Task(index, nodes) for index, nodes in enumerate(contract(gm, regions, edges))]
     task_of = {node: task for task in tasks for node in task.nodes}
@@ -69,11 +76,11 @@ def make_tasks(
     tasks[-1].role = "output"
 
     region_of = {region.nodes[0]: region for region in regions}
-    fusible = {node for node in task_of if facts.is_fusible(node)}
+    fusible = {node for node in task_of if is_fusible(node)}
     inlinable = _inlinable(gm, fusible)
     never_stored: set[Node] = set()
     for task, transfer in zip(tasks, _nearby_transfers(tasks)):
-        if task.role == "free" and any(map(facts.launches_kernel, task.nodes)):
+        if task.role == "free" and any(map(launches_kernel, task.nodes)):
             region = next((region_of[n] for n in task.nodes if n in region_of), None)
             task.role = "generated" if fusible.issuperset(task.nodes) else "library"
             never_stored |= _cost_kernel(task, region, inlinable, transfer, costs)
@@ -83,9 +90,9 @@ def make_tasks(
 
 def _classify_communication(task: Task, task_of: Mapping[Node, Task], costs: CostModel) -> None:
     node = task.nodes[0]
-    kind = facts.collective_kind(node)
+    kind = collective_kind(node)
     if kind == "wait":
-        start = facts.awaited(node)
+        start = awaited(node)
         task.role, task.start = "wait", task_of[start] if start else None
     elif kind:
         task.role, task.kind, task.seconds = "start", kind, costs.transfer_seconds(node)
@@ -107,7 +114,7 @@ def _inlinable(gm: GraphModule, fusible: set[Node]) -> set[Node]:
     found: set[Node] = set()
 
     def inlines(user: Node) -> bool:
-        if facts.is_view(user):
+        if is_view(user):
             return user in found
         # An op with no result, which marks or checks a value, needs it in memory.
         return user in fusible and user.meta.get("val") is not None
@@ -130,8 +137,8 @@ def _cost_kernel(
     inside = set(task.nodes)
     made: set[Node] = set()
     for node in task.nodes:
-        base = facts.aliased(node)
-        if base in made or (base is None and facts.launches_kernel(node)):
+        base = aliased(node)
+        if base in made or (base is None and launches_kernel(node)):
             made.add(node)
         elif base is None and not made.isdisjoint(node.all_input_nodes):
             made.add(node)  # one of several results
@@ -142,7 +149,7 @@ def _cost_kernel(
         return set()
     # Storing a value that a later kernel would have inlined costs a write and a read. That must
     # move some work, and buy more than it costs.
-    extra = size_of(optional)
+    extra = sum(map(nbytes, optional))
     moves_work = extra < read or (extra == read and region is not None)
     if moves_work and costs.memory_seconds(2 * extra, device_of(leaving)) < transfer:
         return set()
@@ -162,7 +169,7 @@ def _add_buffers(
             task.uses[buffers[node]] = None
 
     def allocate(task: Task, node: Node) -> None:
-        buffers[node] = Buffer(size_of([node]), task.is_input)
+        buffers[node] = Buffer(nbytes(node), task.is_input)
         task.makes += 0 if task.is_input else buffers[node].size
         use(task, node)
 
@@ -171,12 +178,12 @@ def _add_buffers(
         for node in reversed(task.nodes):
             leaves = node not in skip and any(task_of[user] is not task for user in node.users)
             if leaves or node in stored:
-                stored.update((node, facts.aliased(node)))
+                stored.update((node, aliased(node)))
         for node in task.nodes:
-            for operand in facts.operands(node):
+            for operand in operands(node):
                 use(task, operand)
-            base = facts.aliased(node)
-            if base is None and facts.is_view(node) and node.args[0] in buffers:
+            base = aliased(node)
+            if base is None and is_view(node) and node.args[0] in buffers:
                 base = node.all_input_nodes[0]  # an op's several results are freed together
             if base in buffers:
                 buffers[node] = buffers[base]
@@ -186,5 +193,5 @@ def _add_buffers(
             elif base is None and node in stored and node.op.startswith("call"):
                 allocate(task, node)
         if task.start is not None:  # a collective reads its input until the wait
-            for operand in facts.operands(task.start.nodes[0]):
+            for operand in operands(task.start.nodes[0]):
                 use(task, operand)

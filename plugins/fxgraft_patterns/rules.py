@@ -9,9 +9,8 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fxgraft import Arg, CallFunction, KeywordArg, ListOf, Match, PatternSet, Refuse
+from fxgraft.graph import flops, is_pointwise, is_view, numel, packet, same_size, value
 from fxgraft.inductor import matmuls
-from fxgraft.inductor.fakes import same_size
-from fxgraft.inductor.nodes import flops, guess_size, is_view, tensors
 
 aten = torch.ops.aten
 rules = PatternSet(quiet=True)
@@ -21,15 +20,11 @@ def _mm() -> CallFunction:
     return CallFunction(aten.mm.default, Arg(), Arg())
 
 
-def _value(capture: Any) -> Any:
-    return capture.meta["val"] if isinstance(capture, Node) else capture
-
-
 def _is_mm(capture: Any) -> bool:
     return isinstance(capture, Node) and capture.target is aten.mm.default
 
 
-# Sweep 0: respell the sums that Inductor's own addmm pattern would get wrong.
+# Sweep 0: rewrite the sums that Inductor's own addmm pattern would get wrong.
 
 # Inductor drops these where they change nothing, which can bare a product to that pattern.
 _MAY_VANISH = {aten.alias, aten.cat, aten.ceil, aten.clone, aten.constant_pad_nd, aten.copy}
@@ -41,7 +36,7 @@ _MAY_VANISH |= {torch.ops.prims.convert_element_type, torch.ops.prims.device_put
 def _may_be_mm(capture: Any) -> bool:
     pending = [capture] if isinstance(capture, Node) else []
     for node in pending:
-        if getattr(node.target, "overloadpacket", None) in _MAY_VANISH:
+        if packet(node) in _MAY_VANISH:
             pending += [source for source in node.all_input_nodes if source not in pending]
     return any(map(_is_mm, pending))
 
@@ -49,7 +44,7 @@ def _may_be_mm(capture: Any) -> bool:
 def _scales_next_to_mm(match: Match) -> bool:
     x, y, alpha = match.args
     is_scaled = isinstance(alpha, Node) or alpha != 1
-    if not is_scaled or getattr(_value(match.node), "ndim", None) != 2:
+    if not is_scaled or getattr(value(match.node), "ndim", None) != 2:
         return False
     return _may_be_mm(x) or _may_be_mm(y)
 
@@ -95,7 +90,7 @@ def _holds_operands(match: Match) -> Refuse | None:
         node = node.prev
     for product in waiting:
         held = [operand for operand in product.all_input_nodes if not _is_input(operand)]
-        if sum(map(_elements, held)) > _elements(product):
+        if sum(map(numel, held)) > numel(product):
             return Refuse("it would keep the operands of an earlier product alive")
     return None
 
@@ -106,12 +101,8 @@ def _is_input(node: Node) -> bool:
     return node.op in ("placeholder", "get_attr")
 
 
-def _elements(node: Node) -> int:
-    return sum(guess_size(tensor.numel()) for tensor in tensors(node))
-
-
 def _products_agree(match: Match) -> bool | Refuse:
-    a, b, c, d = map(_value, match.args)
+    a, b, c, d = map(value, match.args)
     if a.dtype != c.dtype:
         return Refuse(f"the products are {a.dtype} and {c.dtype}")
     if not same_size((a.shape[0], b.shape[1]), (c.shape[0], d.shape[1])):
@@ -132,7 +123,7 @@ def mm_plus_mm(a: Any, b: Any, c: Any, d: Any) -> Any:
 
 def _one_dtype(match: Match) -> bool | Refuse:
     parts = [node for node in match.nodes if node is not match.node]
-    if any(_value(part).dtype != _value(match.node).dtype for part in parts):
+    if any(value(part).dtype != value(match.node).dtype for part in parts):
         return Refuse("the products differ in dtype")
     return len(parts) > 1 and (_holds_operands(match) or True)
 
@@ -167,10 +158,10 @@ def _bounds(parts: list[Any], start: Any, end: Any) -> tuple[Any, Any]:
 
 
 def _within_first(match: Match) -> bool | Refuse:
-    parts = list(map(_value, match.kwargs["parts"]))
+    parts = list(map(value, match.kwargs["parts"]))
     if any(part.dim() < 2 for part in parts):
         return False
-    start, end = _bounds(parts, _value(match.kwargs["start"]), _value(match.kwargs["end"]))
+    start, end = _bounds(parts, value(match.kwargs["start"]), value(match.kwargs["end"]))
     if all(map(statically_known_true, (start >= 0, end >= 0, end <= parts[0].shape[1]))):
         return True
     return Refuse("the slice is not known to lie within the first input")
@@ -187,24 +178,20 @@ def cat_slice_cat(parts: list[torch.Tensor], start: Any, end: Any) -> torch.Tens
 
 def _is_bias(match: Match) -> bool | Refuse:
     addend = match.kwargs["bias"]
-    bias, (a, b) = _value(addend), map(_value, match.args)
+    bias, (a, b) = value(addend), map(value, match.args)
     shape = (a.shape[0], b.shape[1])
     if not isinstance(bias, torch.Tensor):
         return False
     if (bias.dtype, bias.device) != (a.dtype, a.device):
         return Refuse(f"the addend is {bias.dtype} on {bias.device}, unlike the product")
-    if not same_size(_value(match.node).shape, shape):
+    if not same_size(value(match.node).shape, shape):
         return Refuse("the addend is larger than the product")
     if _is_mm(addend) and not same_size(bias.shape, shape):
         return False
     if _is_mm(addend) and len(addend.users) == 1 and all(addend > n for n in match.nodes[:-1]):
         return False  # the later product takes the earlier as its bias, and neither moves far
     # On a GPU, an add that fuses into the next kernel is cheaper than a bias.
-    return a.device.type == "cpu" or not all(map(_is_pointwise, match.node.users))
-
-
-def _is_pointwise(node: Node) -> bool:
-    return torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return a.device.type == "cpu" or not all(map(is_pointwise, match.node.users))
 
 
 @rules.replace(CallFunction(aten.add.Tensor, KeywordArg("bias"), _mm()), check=_is_bias, sweep=2)

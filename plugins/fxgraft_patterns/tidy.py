@@ -4,36 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-import torch
 from torch.fx import GraphModule, Node
 
 import fxgraft
-from fxgraft.patterns import written_by
-
-_COLLECTIVES = ("c10d", "_dtensor", "symm_mem", "fsdp")
-_RANDOM = ("inductor_seed", "inductor_random", "inductor_randint", "rand_eager_offset")
+from fxgraft.graph import Effect, arrange, effect_of, is_call, learns_a_size
 
 
 def _is_barrier(node: Node) -> bool:
-    """Whether the node's place matters: a mutation, a random op, a collective, an assertion."""
-    if node.op != "call_function":
+    """Whether the node must run, and in its place: a mutation, a draw, a collective, a check."""
+    if not is_call(node):
         return node.op != "get_attr"
-    op = node.target
-    if isinstance(op, torch._ops.HigherOrderOperator):
-        return True  # its body may hold any of these
-    if isinstance(op, torch._ops.OpOverload) and (
-        torch.Tag.nondeterministic_seeded in op.tags
-        or any(name in op.namespace for name in _COLLECTIVES)
-        or any(name in op.name() for name in _RANDOM)
-        or not op._schema.returns
-    ):
-        return True
-    return bool(written_by(node) or node.meta.get("unbacked_bindings")) or node.is_impure()
-
-
-def _is_custom(node: Node) -> bool:
-    op = node.target
-    return isinstance(op, torch._ops.OpOverload) and op.namespace not in ("aten", "prims")
+    return bool(effect_of(node) & ~Effect.OPAQUE) or learns_a_size(node)
 
 
 def remove_dead_code(gm: GraphModule, ctx: fxgraft.Context) -> bool:
@@ -59,9 +40,7 @@ def reorder_for_locality(gm: GraphModule, ctx: fxgraft.Context) -> bool:
             stretch = []
     if new == old:
         return False
-    *body, output = new
-    for node in body:
-        output.prepend(node)
+    arrange(gm.graph, new)
     ctx.remark("applied", "moved producers next to their first users")
     return True
 
@@ -70,7 +49,7 @@ def _by_first_use(stretch: list[Node]) -> Iterator[Node]:
     """Nodes with no user here keep their order, and each pulls in what it needs."""
     pending = set(stretch)
     # Custom ops keep their order too, since one may be random without saying so.
-    anchors = [n for n in stretch if _is_custom(n) or pending.isdisjoint(n.users)]
+    anchors = [n for n in stretch if Effect.OPAQUE in effect_of(n) or pending.isdisjoint(n.users)]
     for anchor in anchors:
         pending.remove(anchor)
         stack = [(anchor, iter(anchor.all_input_nodes))]

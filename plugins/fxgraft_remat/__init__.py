@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from torch.fx import GraphModule
 
 import fxgraft
-from fxgraft_remat import budget, cleanup, draws, order, pins, policies, regions
+from fxgraft_remat import budget, cleanup, order, pins, policies, regions, rng
 from fxgraft_remat.recompute import Recomputation
 
 __all__: list[str] = []
@@ -60,12 +60,12 @@ def rematerialize(gm: GraphModule, ctx: fxgraft.Context) -> GraphModule | None:
         regions.require_one(backward)
 
     recomputed = policies.decide(graph, backward, ctx)
-    draws.split_dropouts(graph, recomputed)
+    rng.split_dropouts(graph, recomputed)
     recomputation = Recomputation(graph, recomputed)
     for region in backward:
         for backward_pass in regions.passes(region):
             recomputation.serve(backward_pass)
-    draws.repeat(recomputation.copies)
+    rng.repeat(recomputation.copies)
     cleanup.remove_dead_code(graph, ctx)
     cleanup.raise_getitems(graph)
     recomputation.record_places(backward)

@@ -22,10 +22,25 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 import fxgraft
+from fxgraft.graph import (
+    Effect,
+    arguments,
+    effect_of,
+    evaluate,
+    inner_nodes,
+    is_call,
+    is_tangent,
+    is_tensor,
+    learns_a_size,
+    nbytes,
+    size_hint,
+    tensors,
+    unpacked,
+)
 from fxgraft.inductor import draws
-from fxgraft.inductor.fakes import evaluate
-from fxgraft.inductor.sizes import size_hint
-from fxgraft_remat import nodes, replay
+from fxgraft_remat import replay
+from fxgraft_remat.order import is_product
+from fxgraft_remat.rng import is_random
 
 aten = torch.ops.aten
 _SAVE, _REPLAY = CheckpointPolicy.MUST_SAVE, CheckpointPolicy.MUST_RECOMPUTE
@@ -117,15 +132,14 @@ def _read_by_backward(graph: Graph) -> list[Node]:
     """The nodes that need no tangent and that the backward depends on: all it might recompute."""
     backward: set[Node] = set()
     for node in graph.nodes:
-        is_tangent = node.op == "placeholder" and str(node.target).startswith("tangents")
-        if is_tangent or (nodes.is_call(node) and not backward.isdisjoint(node.all_input_nodes)):
+        if is_tangent(node) or (is_call(node) and not backward.isdisjoint(node.all_input_nodes)):
             backward.add(node)
     # A gradient may be made of forward values alone, so autograd's own mark counts too.
     needed = backward | {n for n in graph.nodes if n.meta.get("partitioner_tag") == "is_backward"}
     for node in reversed(graph.nodes):
-        if node in needed and nodes.is_call(node):
+        if node in needed and is_call(node):
             needed.update(node.all_input_nodes)
-    return [n for n in graph.nodes if n in needed and n not in backward and nodes.is_call(n)]
+    return [n for n in graph.nodes if n in needed and n not in backward and is_call(n)]
 
 
 def _is_custom(target: Any) -> bool:
@@ -134,7 +148,7 @@ def _is_custom(target: Any) -> bool:
 
 def _draws_itself(node: Node) -> bool:
     """A custom op counts, since it may draw without a tag that says so."""
-    return nodes.is_random(node) or _is_custom(node.target)
+    return (hasattr(node.target, "_schema") and is_random(node)) or _is_custom(node.target)
 
 
 def _wraps_draw(node: Node) -> bool:
@@ -146,8 +160,8 @@ def _wraps_draw(node: Node) -> bool:
 
 
 def _may_draw(node: Node) -> bool:
-    members = (node, *nodes.inner_nodes(node))
-    return bool(nodes.tensors(node)) and any(_draws_itself(n) or _wraps_draw(n) for n in members)
+    members = (node, *inner_nodes(node))
+    return bool(tensors(node)) and any(_draws_itself(n) or _wraps_draw(n) for n in members)
 
 
 def _obstacle(node: Node) -> str | None:
@@ -156,11 +170,11 @@ def _obstacle(node: Node) -> str | None:
         return "it runs inside a higher-order op"
     if draws.will_be_seeded(node):
         return None
-    if nodes.has_effect(node):
+    if effect_of(node) & (Effect.WRITES | Effect.SIDE_EFFECT | Effect.UNKNOWN):
         return "it has a side effect"
-    if node.meta.get("unbacked_bindings"):
+    if learns_a_size(node):
         return "its size depends on data"
-    if nodes.arguments(node).get("generator") is not None:
+    if arguments(node).get("generator") is not None:
         return "it has a generator of its own"
     if _is_custom(node.target):
         try:
@@ -177,7 +191,7 @@ def _is_optional_product(node: Node) -> bool:
     of the forward as it stands, and crashes on one that has several results.
     """
     is_forward = node.meta.get("partitioner_tag") == "is_forward"
-    return is_forward and nodes.is_product(node) and node.meta.get("recompute") is None
+    return is_forward and is_product(node) and node.meta.get("recompute") is None
 
 
 def _make_room(
@@ -188,7 +202,7 @@ def _make_room(
     ctx: fxgraft.Context,
 ) -> float:
     """Raise the budget until the partitioner can save the draws that cannot be replayed."""
-    can_save = can_save_several or all(map(_has_one_result, obstacles))
+    can_save = can_save_several or all(map(is_tensor, obstacles))
     raised = max(budget, _LEAST_BUDGET) if can_save else 1.0
     first, reason = next(iter(obstacles.items()))
     others = f" (and {len(obstacles) - 1} more)" if len(obstacles) > 1 else ""
@@ -206,10 +220,6 @@ def _make_room(
             for node in _annotated(module.graph.nodes if isinstance(module, GraphModule) else ()):
                 node.meta["custom"] = node.meta["custom"] | {_ANNOTATION: raised}
     return raised
-
-
-def _has_one_result(node: Node) -> bool:
-    return isinstance(node.meta["val"], Tensor)
 
 
 def _draw_on_blank(node: Node) -> None:
@@ -235,7 +245,7 @@ def _draw_on_blank(node: Node) -> None:
     blank.meta["recompute"] = _REPLAY
     node.replace_input_with(x, blank)
     if node.target is aten.native_dropout.default:
-        p = nodes.arguments(node)["p"]
+        p = arguments(node)["p"]
         for result in [user for user in node.users if user.args[1] == 0]:
             with node.graph.inserting_before(result):
                 kept = call(aten.mul.Tensor, x, call(operator.getitem, node, 1))
@@ -251,15 +261,15 @@ def _is_better_saved(node: Node, budget: float, can_save_several: bool) -> bool:
     policy = node.meta.get("recompute")
     if budget == 0 or policy in (_REPLAY, CheckpointPolicy.PREFER_RECOMPUTE):
         return False
-    if not (can_save_several or _has_one_result(node)):
+    if not (can_save_several or is_tensor(node)):
         return False
-    computed = filter(nodes.is_call, node.all_input_nodes)
-    inputs = sum(nodes.size(n) for n in computed if n.target is not aten.empty_strided.default)
-    return policy is _SAVE or (1 - budget) * nodes.size(node) <= budget * inputs
+    computed = filter(is_call, node.all_input_nodes)
+    inputs = sum(nbytes(n) for n in computed if n.target is not aten.empty_strided.default)
+    return policy is _SAVE or (1 - budget) * nbytes(node) <= budget * inputs
 
 
 def _save(node: Node) -> None:
-    for member in (node, *(user for user in node.users if nodes.unpacked(user) is node)):
+    for member in (node, *(user for user in node.users if unpacked(user) is node)):
         member.meta["recompute"] = _SAVE
 
 
@@ -278,13 +288,15 @@ def _forget(node: Node, *keys: str) -> None:
 
 def _tag_late_draw(budget: float, annotations: dict[str, float], node: Node) -> None:
     """Tag a draw that Inductor's own rewrites make: the seeds, or a fused attention."""
-    if not nodes.is_random(node):
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()) or not is_random(
+        node
+    ):
         return
-    name = nodes.schema(node).name
+    name = _name(node)
     if name in _SEED_OPS:
         # torch 2.14 goes on to copy the first single seed's tags over ours.
         for other in node.graph.nodes:
-            if nodes.schema(other) and nodes.schema(other).name == _SEED_OPS[name]:
+            if _name(other) == _SEED_OPS[name]:
                 _forget(other, "recompute", *_CHECKPOINT_MARKS)
         node.meta["recompute"] = _SAVE if budget > 0 else _REPLAY
         if budget == 0:
@@ -296,6 +308,10 @@ def _tag_late_draw(budget: float, annotations: dict[str, float], node: Node) -> 
         node.meta["recompute"] = _REPLAY
 
 
+def _name(node: Node) -> str:
+    return getattr(getattr(node.target, "_schema", None), "name", "")
+
+
 def _wrap(node: Node) -> Node:
     """Run a custom op inside ``_DRAW``, whose tag makes torch replay it, and return that call."""
     call = replay.describe(node)
@@ -303,7 +319,7 @@ def _wrap(node: Node) -> Node:
     args: tuple[Any, ...] = (*call, orders)
     kwargs: dict[str, Any] = {"device": replay.generators(node)[-1]}
     node.meta.pop("eager_input_vals", None)
-    if _has_one_result(node):
+    if is_tensor(node):
         with node.graph.inserting_before(node):
             wrapper = node.graph.call_function(_DRAW, args, kwargs)
         wrapper.meta = dict(node.meta)

@@ -9,18 +9,27 @@ from typing import Any
 from torch.fx import Graph, Node
 
 import fxgraft
+from fxgraft.graph import (
+    Effect,
+    arguments,
+    arrange,
+    awaited,
+    closure,
+    collective_kind,
+    effect_of,
+    unpacked,
+    written,
+)
 from fxgraft.inductor.ballot import unanimous
-from fxgraft_remat import nodes
 
 
 def remove_dead_code(graph: Graph, ctx: fxgraft.Context) -> None:
-    live: set[Node] = set()
-    _keep(filter(_must_run, graph.nodes), live)
+    live = _with_inputs(filter(_must_run, graph.nodes))
 
     groups: dict[Any, list[Node]] = {}
     for node in graph.nodes:
-        if nodes.is_collective(node) and not nodes.is_wait(node):
-            groups.setdefault(nodes.arguments(node).get("group_name"), []).append(node)
+        if collective_kind(node) not in (None, "wait"):
+            groups.setdefault(arguments(node).get("group_name"), []).append(node)
     needed_elsewhere = []
     for name, collectives in groups.items():
         unused = {index for index, node in enumerate(collectives) if node not in live}
@@ -29,8 +38,9 @@ def remove_dead_code(graph: Graph, ctx: fxgraft.Context) -> None:
         needed_elsewhere += [collectives[index] for index in sorted(unused - agreed)]
     for node in needed_elsewhere:
         ctx.remark("declined", f"kept the unused {node.name}: another rank uses its result", node)
-    _keep(needed_elsewhere, live)
-    _keep([n for n in graph.nodes if nodes.is_wait(n) and _collective_of(n) in live], live)
+    live |= _with_inputs(needed_elsewhere)
+    waits = (node for node in graph.nodes if collective_kind(node) == "wait")
+    live |= _with_inputs([wait for wait in waits if (awaited(wait) or wait.args[0]) in live])
 
     for node in reversed(graph.nodes):
         if node not in live:
@@ -40,21 +50,12 @@ def remove_dead_code(graph: Graph, ctx: fxgraft.Context) -> None:
 def _must_run(node: Node) -> bool:
     if node.op in ("placeholder", "output"):
         return True
-    # An unused draw still moves the generator on.
-    return any(nodes.has_effect(n) or nodes.is_random(n) for n in (node, *nodes.inner_nodes(node)))
+    # The ranks vote on an unused collective. An unused draw still moves the generator on.
+    return not collective_kind(node) and bool(effect_of(node) & ~Effect.OPAQUE)
 
 
-def _collective_of(wait: Node) -> Node:
-    source = wait.all_input_nodes[0]
-    return nodes.unpacked(source) or source
-
-
-def _keep(roots: Iterable[Node], live: set[Node]) -> None:
-    pending = list(roots)
-    while pending:
-        if (node := pending.pop()) not in live:
-            live.add(node)
-            pending += node.all_input_nodes
+def _with_inputs(roots: Iterable[Node]) -> dict[Node, None]:
+    return closure(roots, lambda node: node.all_input_nodes)
 
 
 def raise_getitems(graph: Graph) -> None:
@@ -66,10 +67,10 @@ def raise_getitems(graph: Graph) -> None:
         anchor[node] = index
         if node.op == "placeholder":
             floor = index
-        elif nodes.written(node):
+        elif written(node):
             last_write = index
         elif node.target is operator.getitem:
             # Indexing a tensor reads it, and must not pass a write.
-            limit = floor if nodes.unpacked(node) else max(floor, last_write)
+            limit = floor if unpacked(node) else max(floor, last_write)
             anchor[node] = max([limit, *(anchor[source] for source in node.all_input_nodes)])
-    nodes.arrange(graph, sorted(anchor, key=anchor.__getitem__))
+    arrange(graph, sorted(anchor, key=anchor.__getitem__))

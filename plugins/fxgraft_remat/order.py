@@ -6,40 +6,62 @@ them end up last, and keep every recomputed activation alive until then.
 
 from __future__ import annotations
 
-import heapq
 from collections.abc import Iterator, Mapping, Sequence
 
 from torch.fx import Graph, GraphModule, Node
 
 import fxgraft
-from fxgraft_remat import draws, nodes, places
+from fxgraft.graph import (
+    Effect,
+    arrange,
+    effect_of,
+    is_call,
+    is_pointwise,
+    is_view,
+    nbytes,
+    owners,
+    packet,
+    readers,
+    stable_order,
+    unpacked,
+    written,
+)
+from fxgraft_remat import places, rng
+
+_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "_scaled_mm", "convolution_backward")
+_STAYS = Effect.ASSERTS | Effect.SIDE_EFFECT | Effect.UNKNOWN
 
 
 def restore(gm: GraphModule, ctx: fxgraft.Context) -> bool:
     graph = gm.graph
     if not any(map(places.of, graph.nodes)):
         return False
-    draws.redraw(graph)
-    owner = nodes.owners(graph.nodes)
+    rng.redraw(graph)
+    owner = owners(graph.nodes)
     _produce_late(graph, owner)
     runs = [_in_planned_order(run) for run in _runs(list(graph.nodes))]
-    readers = nodes.readers((node for run in runs for node in run), owner)
-    nodes.arrange(graph, [node for run in runs for node in _consume_early(run, owner, readers)])
+    read_by = readers((node for run in runs for node in run), owner)
+    arrange(graph, [node for run in runs for node in _consume_early(run, owner, read_by)])
     ctx.remark("applied", "put the step back in the order in which recomputation was planned")
     return True
 
 
+def is_product(node: Node) -> bool:
+    """Whether ``node`` is a matmul or a convolution, whose inputs and result are buffers."""
+    return getattr(packet(node), "__name__", "") in _PRODUCTS
+
+
 def _produce_late(graph: Graph, owner: Mapping[Node, Node]) -> None:
     """Let a gradient that outweighs its inputs wait for its reader, past one recomputation."""
-    for node, readers in nodes.readers(graph.nodes, owner).items():
+    for node, read_by in readers(graph.nodes, owner).items():
         place = places.of(node)
-        if not (place and place.role == "backward" and nodes.is_product(node)):
+        if not (place and place.role == "backward" and is_product(node)):
             continue
-        first = min(filter(None, map(places.of, readers)), default=None)
+        first = min(filter(None, map(places.of, read_by)), default=None)
         if not (first and first.role == "backward" and first.segment <= place.segment + 1):
             continue
         inputs = {owner[source] for source in node.all_input_nodes}
-        if nodes.size(node) >= sum(map(nodes.size, filter(nodes.is_call, inputs))):
+        if nbytes(node) >= sum(map(nbytes, filter(is_call, inputs))):
             places.put(node, first)
 
 
@@ -47,8 +69,8 @@ def _runs(order: Sequence[Node]) -> Iterator[Sequence[Node]]:
     """Cut the order around the nodes that nothing may pass."""
     start = 0
     for index, node in enumerate(order):
-        unplanned_effect = places.of(node) is None and nodes.has_effect(node)
-        if node.op in ("placeholder", "output") or nodes.written(node) or unplanned_effect:
+        unplanned_effect = places.of(node) is None and effect_of(node) & _STAYS
+        if node.op in ("placeholder", "output") or written(node) or unplanned_effect:
             yield order[start:index]
             yield [node]
             start = index + 1
@@ -61,21 +83,11 @@ def _in_planned_order(run: Sequence[Node]) -> list[Node]:
         place = places.of(node)
         of_users = (position[user] for user in node.users if user in position)
         position[node] = place.position if place else min(of_users, default=float("inf"))
-    index = {node: i for i, node in enumerate(run)}
-    waiting = {node: sum(source in index for source in node.all_input_nodes) for node in run}
-    ready = sorted((position[node], index[node]) for node in run if not waiting[node])
-    result = []
-    while ready:
-        result.append(node := run[heapq.heappop(ready)[1]])
-        for user in filter(index.__contains__, node.users):
-            waiting[user] -= 1
-            if not waiting[user]:
-                heapq.heappush(ready, (position[user], index[user]))
-    return result
+    return stable_order(sorted(run, key=position.__getitem__), lambda node: node.all_input_nodes)
 
 
 def _consume_early(
-    run: Sequence[Node], owner: Mapping[Node, Node], readers: Mapping[Node, Sequence[Node]]
+    run: Sequence[Node], owner: Mapping[Node, Node], read_by: Mapping[Node, Sequence[Node]]
 ) -> list[Node]:
     """Move a pointwise op on a gradient up to it, if that frees as much as the op allocates.
 
@@ -91,14 +103,14 @@ def _consume_early(
         if gradients.isdisjoint(sources):
             continue
         after = list(sources)
-        if not nodes.is_view(node):
-            if not nodes.is_pointwise(node):
+        if not is_view(unpacked(node) or node):
+            if not is_pointwise(node):
                 continue
-            buffers = {owner[source] for source in sources if nodes.is_call(owner[source])}
-            freed = [buffer for buffer in buffers if readers[buffer][-1] is node]
-            if sum(map(nodes.size, freed)) < nodes.size(node):
+            buffers = {owner[source] for source in sources if is_call(owner[source])}
+            freed = [buffer for buffer in buffers if read_by[buffer][-1] is node]
+            if sum(map(nbytes, freed)) < nbytes(node):
                 continue
-            after += [reader for buffer in freed for reader in readers[buffer][:-1]]
+            after += [reader for buffer in freed for reader in read_by[buffer][:-1]]
         anchor[node] = max(anchor.get(earlier, 0) for earlier in after)
         gradients.add(node)
         if place and (new := places.of(run[anchor[node]])):

@@ -10,8 +10,20 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 import fxgraft
+from fxgraft.graph import (
+    arrange,
+    is_call,
+    is_pointwise,
+    is_tensor,
+    nbytes,
+    owners,
+    readers,
+    tensors,
+    written,
+)
 from fxgraft.inductor import fences
-from fxgraft_remat import nodes, places
+from fxgraft_remat import places
+from fxgraft_remat.order import is_product
 
 # Inductor stops inlining an expression well before it reads this many buffers.
 _MAX_INLINED_READS = 16
@@ -58,10 +70,10 @@ def _spending_products(order: Sequence[Node]) -> Iterator[Node]:
     Inductor would fuse an activation with its own gradient, since both read the same input. That
     holds four buffers at once, where spending the activation first holds two.
     """
-    for node, readers in nodes.readers(order, nodes.owners(order)).items():
-        if readers and places.role(node) == "copy" and nodes.is_pointwise(node):
-            last = readers[-1]
-            if nodes.is_product(last) and places.role(last) == "backward":
+    for node, read_by in readers(order, owners(order)).items():
+        if read_by and places.role(node) == "copy" and is_pointwise(node):
+            last = read_by[-1]
+            if is_product(last) and places.role(last) == "backward":
                 yield last
 
 
@@ -71,7 +83,7 @@ def _write_back_early(graph: Graph) -> None:
     A gradient that is added to ``.grad``, or applied to its weight, can then be freed at once.
     """
     order = list(graph.nodes)
-    owner = nodes.owners(order)
+    owner = owners(order)
     anchor = {node: index for index, node in enumerate(order)}
     touching: dict[Node, list[Node]] = {node: [] for node in order}
     for node in order:
@@ -81,39 +93,38 @@ def _write_back_early(graph: Graph) -> None:
         if len(node.all_input_nodes) != 2:
             continue
         target, source = node.all_input_nodes
-        readers = touching[target][: touching[target].index(node)]
+        read_by = touching[target][: touching[target].index(node)]
         # Without a schema there is no telling whether a reader's result is a view of the input.
-        plain = all(nodes.schema(reader) and not nodes.written(reader) for reader in readers)
-        if target.op == "placeholder" and nodes.schema(source) and plain:
-            anchor[node] = min(anchor[node], max(anchor[other] for other in (source, *readers)))
-    nodes.arrange(graph, sorted(order, key=anchor.__getitem__))
+        plain = all(hasattr(reader.target, "_schema") and not written(reader) for reader in read_by)
+        if target.op == "placeholder" and hasattr(source.target, "_schema") and plain:
+            anchor[node] = min(anchor[node], max(anchor[other] for other in (source, *read_by)))
+    arrange(graph, sorted(order, key=anchor.__getitem__))
 
 
 def _worth_a_buffer(order: Sequence[Node], starts: set[Node]) -> list[Node]:
     """The values read beyond a fence that are smaller than the buffers they are computed from.
 
-    Inductor would inline them into their readers, and keep those buffers instead.
+    Inductor would inline them into their read_by, and keep those buffers instead.
     """
     segment = dict(zip(order, itertools.accumulate(node in starts for node in order)))
-    owner = nodes.owners(order)
+    owner = owners(order)
     read_later = {
         node
-        for node, readers in nodes.readers(order[:-1], owner).items()
-        if readers and segment[node] < segment[readers[-1]]
+        for node, read_by in readers(order[:-1], owner).items()
+        if read_by and segment[node] < segment[read_by[-1]]
     }
     holds: dict[Node, set[Node]] = {}
     chosen = []
     for node in order:
         inputs: set[Node] = set().union(*(holds[source] for source in node.all_input_nodes))
-        is_tensor = isinstance(node.meta.get("val"), torch.Tensor)
         if owner[node] is not node:
             holds[node] = inputs
-        elif not nodes.is_call(node) or not nodes.tensors(node):
+        elif not is_call(node) or not tensors(node):
             holds[node] = set()
-        elif is_tensor and node in read_later and sum(map(nodes.size, inputs)) > nodes.size(node):
+        elif is_tensor(node) and node in read_later and sum(map(nbytes, inputs)) > nbytes(node):
             chosen.append(node)
             holds[node] = {node}
-        elif nodes.is_pointwise(node) and len(inputs) <= _MAX_INLINED_READS:
+        elif is_pointwise(node) and len(inputs) <= _MAX_INLINED_READS:
             holds[node] = inputs
         else:
             holds[node] = {node} if node.all_input_nodes else set()

@@ -31,3 +31,9 @@ def role(node: Node) -> Role | None:
 
 def put(node: Node, place: Place) -> None:
     node.meta["custom"] = {**(node.meta.get("custom") or {}), _KEY: tuple(place)}
+
+
+def in_model(node: Node) -> str:
+    """The user's code that made ``node``, to end an error message with."""
+    trace = (node.meta.get("stack_trace") or "").rstrip()
+    return f"\nThe node {node.name} comes from:\n{trace}" if trace else ""

@@ -8,7 +8,18 @@ from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 import fxgraft
-from fxgraft_remat import draws, nodes
+from fxgraft.graph import (
+    Effect,
+    collective_kind,
+    effect_of,
+    is_call,
+    learns_a_size,
+    owners,
+    tensors,
+    unpacked,
+    written,
+)
+from fxgraft_remat import rng
 from fxgraft_remat.regions import Region
 
 _RECOMPUTE = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
@@ -22,7 +33,7 @@ def is_tagged(node: Node) -> bool:
 def decide(graph: Graph, backward: Sequence[Region], ctx: fxgraft.Context) -> set[Node]:
     """The forward nodes to recompute. Their tags are rewritten to say the same."""
     in_backward = {node for region in backward for node in region}
-    forward = [node for node in graph.nodes if nodes.is_call(node) and node not in in_backward]
+    forward = [node for node in graph.nodes if is_call(node) and node not in in_backward]
     mutations = _Mutations(graph, in_backward)
     tags = {node: node.meta.get("recompute") for node in forward}
     kept = mutations.sources | {node for node in forward if _ends_checkpoint(node)}
@@ -32,7 +43,7 @@ def decide(graph: Graph, backward: Sequence[Region], ctx: fxgraft.Context) -> se
     for node in forward:
         policy = tags[node] or CheckpointPolicy.PREFER_SAVE
         # One result of an op, or the wait for a collective, goes the way of that op.
-        source = node.all_input_nodes[0] if nodes.is_wait(node) else nodes.unpacked(node)
+        source = node.all_input_nodes[0] if collective_kind(node) == "wait" else unpacked(node)
         if source is not None and source in tags and tags[node] in (None, tags[source]):
             policy = source.meta.get("recompute", policy)
         if node in kept:
@@ -40,9 +51,9 @@ def decide(graph: Graph, backward: Sequence[Region], ctx: fxgraft.Context) -> se
         answer = _ask(node, policy, ctx)
         policy = answer or policy
         if ctx.options.strict and (answer or tags[node]) in _RECOMPUTE:
-            draws.forbid(node)
+            rng.forbid(node)
         if policy in _RECOMPUTE:
-            if not nodes.tensors(node) or (source is not None and source not in recomputed):
+            if not tensors(node) or (source is not None and source not in recomputed):
                 policy = CheckpointPolicy.MUST_SAVE
             elif reason := mutations.obstacle(node) or _obstacle(node):
                 obstacles.setdefault(reason, []).append(node)
@@ -63,7 +74,7 @@ def decide(graph: Graph, backward: Sequence[Region], ctx: fxgraft.Context) -> se
 def _ends_checkpoint(node: Node) -> bool:
     if not is_tagged(node):
         return False
-    tagged_users = [user for user in node.users if is_tagged(user) and nodes.tensors(user)]
+    tagged_users = [user for user in node.users if is_tagged(user) and tensors(user)]
     if node.meta.get("has_backward_hook") and not tagged_users:
         return True  # the hook may provide what recomputing it needs, as FSDP's does
     mine = node.meta.get("ac_graph_id")
@@ -83,17 +94,13 @@ def _ask(node: Node, policy: CheckpointPolicy, ctx: fxgraft.Context) -> Checkpoi
 
 def _obstacle(node: Node) -> str | None:
     """Why running ``node`` a second time would be wrong, whatever its inputs."""
-    if nodes.written(node) or getattr(node.target, "__name__", "") in _WRAPPED_MUTATIONS:
+    if written(node) or getattr(node.target, "__name__", "") in _WRAPPED_MUTATIONS:
         return "it works in place, and must run once"
-    if nodes.has_effect(node) or any(map(_has_lasting_effect, nodes.inner_nodes(node))):
+    if effect_of(node) & (Effect.SIDE_EFFECT | Effect.UNKNOWN):
         return "it has a side effect, and must run once"
-    if node.meta.get("unbacked_bindings"):
+    if learns_a_size(node):
         return "its size depends on data"
-    return draws.obstacle(node)
-
-
-def _has_lasting_effect(node: Node) -> bool:
-    return nodes.has_effect(node) and bool(nodes.tensors(node))
+    return rng.obstacle(node)
 
 
 class _Mutations:
@@ -101,9 +108,9 @@ class _Mutations:
 
     def __init__(self, graph: Graph, in_backward: set[Node]) -> None:
         self._index = {node: index for index, node in enumerate(graph.nodes)}
-        self._owner = nodes.owners(graph.nodes)
+        self._owner = owners(graph.nodes)
         end = max(self._index[node] for node in in_backward)
-        writes = [(node, self._owner[t]) for node in graph.nodes for t in nodes.written(node)]
+        writes = [(node, self._owner[t]) for node in graph.nodes for t in written(node)]
         self._last_write = {
             buffer: self._index[node] for node, buffer in writes if self._index[node] <= end
         }

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from torch.fx import Graph, Node, map_arg
 
 import fxgraft
+from fxgraft.graph import closure, is_call, is_view, unpacked
 from fxgraft.inductor.draws import will_be_seeded
-from fxgraft_remat import draws, nodes, places, regions, replay
+from fxgraft_remat import places, regions, replay, rng
 from fxgraft_remat.regions import Region
 
 
@@ -19,8 +20,8 @@ class Recomputation:
         self._seeded = set(filter(will_be_seeded, recomputed))
         self._recomputed: set[Node] = set()
         for node in filter(recomputed.__contains__, graph.nodes):
-            source = nodes.unpacked(node)
-            if not draws.is_shared(node) and (source is None or source in self._recomputed):
+            source = unpacked(node)
+            if not rng.is_shared(node) and (source is None or source in self._recomputed):
                 self._recomputed.add(node)
         self.copies: dict[Node, list[Node]] = {}
         """Each original's copies, one for each backward pass that needs it."""
@@ -64,13 +65,11 @@ class Recomputation:
 
     def _missing(self, needed: list[Node], made: dict[Node, Node]) -> list[Node]:
         """These nodes and their ancestors, where recomputed and not yet copied, in order."""
-        found: set[Node] = set()
-        pending = list(needed)
-        while pending:
-            node = pending.pop()
-            if node in self._recomputed and node not in made and node not in found:
-                found.add(node)
-                pending += node.all_input_nodes
+
+        def to_copy(nodes: list[Node]) -> list[Node]:
+            return [node for node in nodes if node in self._recomputed and node not in made]
+
+        found = closure(to_copy(needed), lambda node: to_copy(node.all_input_nodes))
         return sorted(found, key=self._index.__getitem__)
 
     def _copy(self, original: Node, made: dict[Node, Node], reader: Node) -> Node:
@@ -88,7 +87,7 @@ class Recomputation:
         roles: dict[Node, places.Role] = dict.fromkeys(self._seeded, "draw")
         roles |= {node: "backward" for region in backward for node in region}
         roles |= {copy: "copy" for copies in self.copies.values() for copy in copies}
-        calls = list(filter(nodes.is_call, self._graph.nodes))
+        calls = list(filter(is_call, self._graph.nodes))
         roles |= {node: "copy" for node in calls if node.target is replay.REPLAY}
         starts = self._segment_starts(calls, roles)
         segment = 0
@@ -107,7 +106,7 @@ class Recomputation:
                 group.append(node)
             elif role == "backward":
                 sources = {s for member in (*group, node) for s in member.all_input_nodes}
-                work = [copy for copy in group if not nodes.is_view(copy)]
+                work = [copy for copy in group if not is_view(unpacked(copy) or copy)]
                 work += sources & self._seeded
                 # Copies that build on earlier ones are late already, and may fuse with them.
                 if work and computed.isdisjoint(sources):

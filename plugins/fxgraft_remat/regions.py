@@ -9,7 +9,8 @@ import torch
 from torch.fx import Graph, Node
 
 import fxgraft
-from fxgraft_remat import nodes
+from fxgraft.graph import is_call, reads_only_sizes, tensors, unpacked
+from fxgraft_remat import places
 
 Region = Sequence[Node]
 _SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -29,11 +30,11 @@ def _is_marked(node: Node) -> bool:
 def find(graph: Graph) -> list[Region]:
     """The unbroken runs of backward nodes: the annotated ones if any, else those of autograd."""
     # The tracer makes constants and size arithmetic on demand, so their marks mean nothing.
-    calls = [node for node in graph.nodes if nodes.is_call(node) and not _is_arithmetic(node)]
+    calls = [node for node in graph.nodes if is_call(node) and not _is_arithmetic(node)]
     marks = is_annotated if any(map(is_annotated, calls)) else _is_marked
     inside: set[Node] = set()
     for node in calls:
-        if marks(node) or nodes.unpacked(node) in inside:
+        if marks(node) or unpacked(node) in inside:
             inside.add(node)
     return [list(run) for found, run in itertools.groupby(calls, inside.__contains__) if found]
 
@@ -41,7 +42,7 @@ def find(graph: Graph) -> list[Region]:
 def _is_arithmetic(node: Node) -> bool:
     if not isinstance(node.meta.get("val"), _SCALARS):
         return False
-    return nodes.reads_shape_only(node) or not any(map(nodes.tensors, node.all_input_nodes))
+    return reads_only_sizes(node) or not any(map(tensors, node.all_input_nodes))
 
 
 def passes(region: Region) -> Iterator[Region]:
@@ -70,5 +71,5 @@ def require_one(backward: Sequence[Region]) -> None:
             f"remat: the graph has {len(backward)} disjoint backward regions, and remat.strict "
             "allows one. Annotate the real backward, and nothing else, by running it under "
             '`with torch.fx.traceback.annotate({"phase": "backward"}):`, or turn remat.strict '
-            f"off to give each region its own recomputation.{nodes.location(backward[1][0])}"
+            f"off to give each region its own recomputation.{places.in_model(backward[1][0])}"
         )

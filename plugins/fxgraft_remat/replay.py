@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import json
-import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,13 +15,12 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from fxgraft_remat import nodes
+from fxgraft import graph
+from fxgraft.graph import decode, encode, is_tensor, value
 
-_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 
-
-class Call(NamedTuple):
-    """The arguments of ``RECORD``. ``REPLAY`` takes the states as well."""
+class Packed(NamedTuple):
+    """A call, as the arguments of ``RECORD``. ``REPLAY`` takes the states as well."""
 
     description: str
     tensors: list[Node]
@@ -33,43 +31,29 @@ class NotReplayable(Exception):
     """The call has an argument or a result that the ops cannot carry. The message says which."""
 
 
-def describe(node: Node) -> Call:
-    tensors: list[Node] = []
-    sizes: list[Node] = []
+def describe(node: Node) -> Packed:
+    inputs: dict[str, list[Node]] = {"tensor": [], "size": []}
 
-    def encode(value: Any) -> Any:
-        if isinstance(value, Node) and isinstance(value.meta.get("val"), Tensor):
-            tensors.append(value)
-            return {"tensor": len(tensors) - 1}
-        if isinstance(value, Node) and isinstance(value.meta.get("val"), (int, torch.SymInt)):
-            sizes.append(value)
-            return {"size": len(sizes) - 1}
-        if isinstance(value, (list, tuple)):
-            return [encode(item) for item in value]
-        if isinstance(value, torch.device):
-            return {"device": str(value)}
-        if isinstance(value, _CONSTANTS):
-            return {"constant": str(value).removeprefix("torch.")}
-        if value is None or isinstance(value, (bool, int, float, str)):
-            return value
-        raise NotReplayable(f"its argument {value} is not a tensor, a size or a constant")
+    def by_position(argument: Any) -> Any:
+        if not isinstance(value(argument), (Tensor, int, torch.SymInt)):
+            raise NotReplayable(f"its argument {argument} is not a tensor, a size or a constant")
+        kind = "tensor" if is_tensor(argument) else "size"
+        inputs[kind].append(argument)
+        return {kind: len(inputs[kind]) - 1}
 
-    value = node.meta["val"]
-    results = value if isinstance(value, (list, tuple)) else [value]
+    results = value(node) if isinstance(value(node), (list, tuple)) else [value(node)]
     if not all(isinstance(result, Tensor) for result in results):
         raise NotReplayable("not all of its results are tensors")
     description = {
-        "op": str(node.target),
-        "args": encode(node.args),
-        "kwargs": {name: encode(argument) for name, argument in node.kwargs.items()},
+        "call": encode([node.target, node.args, node.kwargs], by_position),
         "generators": {str(device): len(_state(device)) for device in generators(node)},
     }
-    return Call(json.dumps(description), tensors, sizes)
+    return Packed(json.dumps(description), inputs["tensor"], inputs["size"])
 
 
 def generators(node: Node) -> list[torch.device]:
     """The devices whose default generators ``node`` may draw from."""
-    used = [t.device for member in (node, *node.all_input_nodes) for t in nodes.tensors(member)]
+    used = [t.device for member in (node, *node.all_input_nodes) for t in graph.tensors(member)]
     devices = [d for d in dict.fromkeys(used) if d.type not in ("cpu", "meta")]
     return [torch.device("cpu"), *devices]
 
@@ -92,26 +76,10 @@ _parse = functools.lru_cache(maxsize=4096)(json.loads)
 
 
 def _run(description: str, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
-    call = _parse(description)
-    op = operator.attrgetter(call["op"])(torch.ops)
-    kwargs = {name: _decode(value, tensors, sizes) for name, value in call["kwargs"].items()}
-    result = op(*_decode(call["args"], tensors, sizes), **kwargs)
+    readers: Any = {"tensor": tensors.__getitem__, "size": sizes.__getitem__}
+    op, args, kwargs = decode(_parse(description)["call"], readers)
+    result = op(*args, **kwargs)
     return [result] if isinstance(result, Tensor) else list(result)
-
-
-def _decode(value: Any, tensors: Sequence[Tensor], sizes: Sequence[int]) -> Any:
-    match value:
-        case {"tensor": index}:
-            return tensors[index]
-        case {"size": index}:
-            return sizes[index]
-        case {"device": name}:
-            return torch.device(name)
-        case {"constant": name}:
-            return getattr(torch, name)
-        case list():
-            return [_decode(item, tensors, sizes) for item in value]
-    return value
 
 
 def _devices(description: str) -> list[torch.device]:

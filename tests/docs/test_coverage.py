@@ -11,6 +11,7 @@ from fxgraft.cli.main import COMMANDS
 from fxgraft.host.host import Host
 from fxgraft.host.registration import hook_names
 from support.pages import DOCS, PAGES, blocks
+from support.surface import public_names
 
 EVERYTHING = "\n".join(page.read_text() for page in PAGES)
 
@@ -50,6 +51,16 @@ def test_a_built_in_has_a_page_with_its_limits_and_a_row_for_each_option():
             name = f"{plugin.name}.{field.name}"
             assert field.metadata.get("help"), f"{name} has no help"
             assert has_row(page, name) or has_row(page, field.name), f"{name} has no docs"
+
+
+def test_each_public_name_is_in_the_reference_under_its_module():
+    page = (DOCS / "api.md").read_text()
+    # A module has a section, or a row of a table.
+    texts = {section.partition("\n")[0]: section for section in page.split("\n## ")}
+    texts |= dict(re.findall(r"^\| `(fxgraft\.[\w.]+)` (.*)", page, re.MULTILINE))
+    texts["fxgraft.patterns"] += texts["fxgraft"]
+    names = (name.split(":") for name in public_names())
+    assert not [(m, name) for m, name in names if not re.search(f"`{name}[`(]", texts.get(m, ""))]
 
 
 def test_each_command_is_shown():

@@ -9,7 +9,7 @@ import torch
 
 from fxgraft.cli.main import main
 from fxgraft.explain import listing, memory
-from fxgraft.host.frozen import Freezer
+from fxgraft.graph.frozen import Freezer
 from fxgraft.measure import peak_memory
 from fxgraft.testing import plugin
 from support.boxed import no_codegen, step  # noqa: F401

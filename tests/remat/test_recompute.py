@@ -9,18 +9,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 import fxgraft
-from fxgraft.inductor.fakes import evaluate
+from fxgraft.graph.fakes import evaluate
 from support.graphs import trace
-from support.tagged import (
-    backward,
-    copies,
-    inputs_of,
-    long_step,
-    marked,
-    names,
-    remat,
-    tagged,
-)
+from support.tagged import backward, copies, inputs_of, long_step, marked, names, remat, tagged
 
 X = torch.linspace(-1, 1, 6).reshape(2, 3)
 STAGES = ("joint", "post_grad", "schedule")

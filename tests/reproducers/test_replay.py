@@ -12,7 +12,7 @@ import fxgraft
 from fxgraft import Pass
 from fxgraft.cli.main import main
 from fxgraft.explain.listing import lines
-from fxgraft.host.frozen import Freezer
+from fxgraft.graph.frozen import Freezer
 from fxgraft.testing import Host, plugin
 from support.boxed import no_codegen, step  # noqa: F401
 from support.graphs import trace
@@ -22,7 +22,7 @@ X = torch.ones(4)
 PLUGIN = """
     import dataclasses, torch, fxgraft
     from fxgraft.explain.listing import lines
-    from fxgraft.host.frozen import Freezer
+    from fxgraft.graph.frozen import Freezer
 
     SEEN = []
     MENDED = False

@@ -7,7 +7,7 @@ from torch._inductor.utils import run_and_get_code
 from torch._subclasses import FakeTensorMode
 
 import fxgraft
-from fxgraft.inductor.pinning import fence
+from fxgraft.inductor.fences import PIN as fence
 from fxgraft.testing import Host
 
 _CALL = re.compile(

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fxgraft.host.frozen import Call, Frozen, Ref
-from fxgraft.host.source import source_of
-from fxgraft.inductor.fakes import summary
+from fxgraft.graph.frozen import Frozen, FrozenNode, Ref
+from fxgraft.graph.source import source_of
+from fxgraft.graph.values import summary
 
 _CONTEXT = 2
 _LONGEST_TEXT = 100
@@ -28,7 +28,7 @@ def lines(graph: Frozen, prefix: str = "") -> list[Line]:
     return found
 
 
-def _texts(call: Call) -> list[str]:
+def _texts(call: FrozenNode) -> list[str]:
     if call.op == "output":
         outputs = call.args[0] if isinstance(call.args[0], (list, tuple)) else call.args
         return [f"output {i} = {_show(x)}" for i, x in enumerate(outputs) if x is not None]

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 from torch.fx import GraphModule
 
 from fxgraft.explain import listing, memory
+from fxgraft.graph.frozen import Freezer
 from fxgraft.host.context import Site
-from fxgraft.host.frozen import Freezer
 
 if TYPE_CHECKING:
     from fxgraft.host.host import Host

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from torch.fx import GraphModule
 
+from fxgraft.graph.frozen import Freezer
 from fxgraft.host.context import Site
-from fxgraft.host.frozen import Freezer
 from fxgraft.verify.standins import Uncheckable
 from fxgraft.verify.verifier import Change
 

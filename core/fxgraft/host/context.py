@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, get_args
 
 from fxgraft.errors import PluginError, suggest
-from fxgraft.host.source import source_of
+from fxgraft.graph.source import source_of
 from fxgraft.inductor.gradients import output_of
 from fxgraft.report import Status
 

@@ -14,14 +14,14 @@ from torch.fx import GraphModule, Node
 from fxgraft.answers import STAGES, Answer, Pass, Refuse, Scale, Split, as_names
 from fxgraft.errors import CompileError, PluginError, describe, suggest
 from fxgraft.explain.trace import Trace
+from fxgraft.graph.snapshot import Snapshot, metadata_kept
+from fxgraft.graph.source import source_of
 from fxgraft.host import options as typed
 from fxgraft.host.context import Context, Site
 from fxgraft.host.discovery import Plugin, discover
 from fxgraft.host.journal import Journal
 from fxgraft.host.ordering import in_order
 from fxgraft.host.registration import hook_names, new_manager, register
-from fxgraft.host.snapshot import Snapshot, metadata_kept
-from fxgraft.host.source import source_of
 from fxgraft.regions import contract
 from fxgraft.report import Remark, Status, replay_advice
 from fxgraft.reproducers.save import save

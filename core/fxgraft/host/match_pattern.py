@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from torch.fx import GraphModule, Node
 
 from fxgraft.errors import CompileError, OptionError, describe, suggest
+from fxgraft.graph.source import source_of
 from fxgraft.host.context import Site
 from fxgraft.host.host import Host
 from fxgraft.host.pattern_sets import reachable_sets
-from fxgraft.host.source import source_of
 from fxgraft.host.sweeps import Asked, Fault, Sweeps
 from fxgraft.patterns.match import REFUSED, WRONG_DETAIL, Miss
 from fxgraft.patterns.rules import Rule

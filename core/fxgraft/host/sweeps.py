@@ -16,15 +16,16 @@ from torch.fx import GraphModule, Node
 
 from fxgraft.answers import Refuse
 from fxgraft.errors import PluginError
+from fxgraft.graph.checks import check
+from fxgraft.graph.fakes import BadGraph
+from fxgraft.graph.snapshot import Snapshot
+from fxgraft.graph.source import first_source, source_of
 from fxgraft.host.audit import Audit
-from fxgraft.host.checks import check
 from fxgraft.host.context import Context, Site
 from fxgraft.host.discovery import Plugin
 from fxgraft.host.host import PLUGIN_FAULTS, Host, call, check_answer
-from fxgraft.host.snapshot import Snapshot
-from fxgraft.host.source import first_source, source_of
+from fxgraft.host.transaction import admit
 from fxgraft.inductor import seams
-from fxgraft.inductor.fakes import BadGraph
 from fxgraft.patterns.lowering import Lowering
 from fxgraft.patterns.match import REFUSED, Miss
 from fxgraft.patterns.rewrites import Rewrite
@@ -105,7 +106,7 @@ class Sweeps:
             self.before.restore_metadata()  # a hook changes the graph only through its answer
         if self.before is not None and self.applied:
             try:
-                check(self.before, self._site.stage)
+                check(self.before, partial(admit, self._site.stage))
                 self._audit.check()
             except Mismatch as error:
                 raise Fault(error.change.plugin, None, error) from error

@@ -3,20 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from fxgraft.answers import Refuse
 from fxgraft.errors import describe
+from fxgraft.graph.checks import check
+from fxgraft.graph.fakes import BadGraph
+from fxgraft.graph.snapshot import Snapshot
+from fxgraft.graph.source import first_source, source_of
 from fxgraft.host.audit import Audit
-from fxgraft.host.checks import check
 from fxgraft.host.context import Site
 from fxgraft.host.host import PLUGIN_FAULTS, Host
-from fxgraft.host.snapshot import Snapshot
-from fxgraft.host.source import first_source, source_of
-from fxgraft.inductor.fakes import BadGraph
+from fxgraft.inductor.backward_trial import require_backward
+from fxgraft.inductor.decomposing import decompose
 from fxgraft.verify.verifier import Mismatch
+
+
+def admit(stage: str, nodes: list[Node]) -> bool:
+    if stage == "pre_grad":
+        require_backward(nodes)
+        return False
+    return decompose(nodes, stage)
 
 
 def attempt(
@@ -39,7 +49,7 @@ def attempt(
             changed = not is_void and (result is True or before.changed())
             if changed:
                 source = _source_of_edit(before)
-                check(before, site.stage)
+                check(before, partial(admit, site.stage))
                 before.adopt()
                 gm.recompile()
                 audit.note(plugin, label, source)

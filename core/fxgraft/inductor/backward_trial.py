@@ -12,9 +12,9 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Node
 
 from fxgraft.errors import FxgraftError, describe
-from fxgraft.inductor.fakes import VERBATIM, BadGraph, call_node
-from fxgraft.inductor.modes import Mode, mode_of
-from fxgraft.inductor.recording import blank, fake_mode_of, faking, leaves, tensors_in
+from fxgraft.graph.fakes import VERBATIM, BadGraph, blank, call_node, fake_mode_of, faking
+from fxgraft.graph.modes import Mode, mode_of
+from fxgraft.graph.values import leaves, tensors_in
 
 # How torch words it for a custom op, for one of its own, and for an autograd.Function.
 _ABSENT = re.compile("no autograd formula|derivative for .* is not implemented|must implement")

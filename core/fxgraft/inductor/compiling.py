@@ -14,11 +14,11 @@ from torch.fx import Graph, GraphModule
 
 from fxgraft.errors import FxgraftError
 from fxgraft.explain.trace import begin_trace
+from fxgraft.graph.source import first_source
 from fxgraft.host.context import Site
 from fxgraft.host.host import LOADING, Host
 from fxgraft.host.match_pattern import mark_subgraphs
 from fxgraft.host.pipeline import Pipeline
-from fxgraft.host.source import first_source
 from fxgraft.inductor import backward_marks, scopes, seams
 from fxgraft.inductor.adapter import StagePass
 from fxgraft.inductor.cache_folder import cache_folder_advice

@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-import itertools
 import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch._ops import HigherOrderOperator, OpOverload
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Node
 
-from fxgraft.inductor.fakes import MAY_WRITE, VERBATIM, BadGraph, call_node
-from fxgraft.inductor.modes import MODE
-from fxgraft.inductor.recording import blank, fake_mode_of, faking, tensors_in
-
-aten = torch.ops.aten
-OWN_META = {"val", "tensor_meta", "example_value", "unbacked_bindings", "eager_input_vals"}
-"""What describes a node's own op or value, and so must not pass to the nodes that replace it."""
-OWN_META |= {"original_aten", VERBATIM, MAY_WRITE, MODE}
-_NEED_A_SEED = (aten.rand.default, aten.randn.default, aten.randint.low)
+from fxgraft.graph.calls import is_lowering
+from fxgraft.graph.editor import inherit_meta, inline
+from fxgraft.graph.fakes import BadGraph, blank, call_node, fake_mode_of, faking
+from fxgraft.graph.values import tensors_in
+from fxgraft.inductor.draws import NEED_A_SEED
 
 
 def decompose(nodes: Sequence[Node], stage: str) -> bool:
@@ -33,7 +28,7 @@ def decompose(nodes: Sequence[Node], stage: str) -> bool:
             reason = str(error).partition("\n")[0]
             raise BadGraph(f"{node.target} cannot be traced to ATen ops: {reason}", node) from error
     # Inductor gives random ops their seeds right after the joint stage, and lowers none without.
-    unseeded = (graph.find_nodes(op="call_function", target=op) for op in _NEED_A_SEED)
+    unseeded = (graph.find_nodes(op="call_function", target=op) for op in NEED_A_SEED)
     if stage != "joint" and any(unseeded):
         from torch._inductor.fx_passes.replace_random import replace_random_passes
         from torch._inductor.virtualized import V
@@ -45,7 +40,7 @@ def decompose(nodes: Sequence[Node], stage: str) -> bool:
 
 def _needs_decomposing(node: Node) -> bool:
     op = node.target
-    if isinstance(op, HigherOrderOperator) or hasattr(op, "_inductor_lowering_function"):
+    if isinstance(op, HigherOrderOperator) or is_lowering(op):
         return False
     if not isinstance(op, OpOverload):
         if op is operator.getitem:
@@ -74,7 +69,7 @@ def _decompose(node: Node) -> None:
     with graph.inserting_before(node):
         result = inline(graph, traced, inputs)
     while (cursor := cursor.next) is not node:
-        cursor.meta = {k: v for k, v in node.meta.items() if k not in OWN_META} | cursor.meta
+        inherit_meta(cursor, node)
     if isinstance(result, Node):
         node.replace_all_uses_with(result)
     else:
@@ -82,22 +77,3 @@ def _decompose(node: Node) -> None:
             item.replace_all_uses_with(result[item.args[1]])
             graph.erase_node(item)
     graph.erase_node(node)
-
-
-def inline(graph: Graph, traced: Graph, inputs: Sequence[Node]) -> Any:
-    """Copy ``traced`` to the insertion point of ``graph``, and return the nodes of its result."""
-    copies = dict(zip(traced.find_nodes(op="placeholder"), inputs))
-    for node in traced.nodes:
-        if node.op == "get_attr":
-            module = graph.owning_module
-            names = (f"_replacement_constant{index}" for index in itertools.count())
-            name = next(name for name in names if not hasattr(module, name))
-            setattr(module, name, operator.attrgetter(node.target)(traced.owning_module))
-            copies[node] = graph.create_node("get_attr", name)
-        elif node.op == "call_function":
-            args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
-            copies[node] = graph.call_function(node.target, args, kwargs)
-        else:
-            continue
-        copies[node].meta = {key: node.meta[key] for key in OWN_META & node.meta.keys()}
-    return map_arg(traced.output_node().args[0], copies.__getitem__)

@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch._prims_common import is_contiguous_or_false
 from torch.fx import Node, map_arg
+
+from fxgraft.graph.effects import is_custom_op
 
 __all__ = [
     "follows_eager",
@@ -19,7 +20,7 @@ __all__ = [
 ]
 
 aten = torch.ops.aten
-_TORCH_NAMESPACES = ("aten", "prims", "_c10d_functional", "_dtensor", "quantized_decomposed")
+NEED_A_SEED = (aten.rand.default, aten.randn.default, aten.randint.low)
 
 
 def follows_eager() -> bool:
@@ -31,13 +32,12 @@ def follows_eager() -> bool:
 
 def is_opaque(target: Any) -> bool:
     """Whether this is a custom op, which may draw without a tag that says so."""
-    return isinstance(target, OpOverload) and target.namespace not in _TORCH_NAMESPACES
+    return is_custom_op(target)
 
 
 def will_be_seeded(node: Node) -> bool:
     """Whether Inductor turns this draw into a pure function of a seed, after the joint stage."""
-    replaced = node.target in (aten.rand.default, aten.randn.default, aten.randint.low)
-    return replaced and not node.kwargs.get("pin_memory") and not follows_eager()
+    return node.target in NEED_A_SEED and not node.kwargs.get("pin_memory") and not follows_eager()
 
 
 def is_seeded(node: Node) -> bool:

@@ -11,15 +11,15 @@ from torch._dynamo.exc import RestartAnalysis
 from torch._functorch import config as functorch_config
 from torch._inductor import compile_fx, config
 from torch._inductor.virtualized import V
-from torch.fx import Graph, GraphModule, Interpreter
+from torch.fx import GraphModule, Interpreter
 from torch.utils import _pytree as pytree
 
+from fxgraft.graph.calls import is_lowering
 from fxgraft.host.host import Host
 from fxgraft.inductor.compiling import Compile
 from fxgraft.inductor.config import config_patches
 from fxgraft.inductor.eager import SEEDED_DRAWS, compile_lowering, inside_compile
 from fxgraft.inductor.fake_kernels import broken_promise
-from fxgraft.inductor.pinning import fence
 
 
 class DryRun(Compile):
@@ -84,7 +84,7 @@ class _Interpreter(Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if getattr(target, "namespace", None) == "prims" and target._opname in SEEDED_DRAWS:
             return SEEDED_DRAWS[target._opname](*args, **kwargs)
-        if target is fence or not getattr(target, "_inductor_lowering_function", False):
+        if not is_lowering(target):
             result = super().call_function(target, args, kwargs)
             if fault := broken_promise(target, args, kwargs, result):
                 raise AssertionError(fault)  # as Inductor's generated code would
@@ -97,21 +97,6 @@ class _Interpreter(Interpreter):
         if isinstance(member, GraphModule):
             member.recompile()  # Inductor lowers a body from its graph, so its code may be stale
         return member
-
-
-def copy_graph(gm: GraphModule) -> GraphModule:
-    """A copy whose nodes and bodies are its own. Fake values and constants are shared."""
-    graph, copies = Graph(), {}  # type: ignore[var-annotated]
-    for node in gm.graph.nodes:
-        copies[node] = graph.node_copy(node, copies.__getitem__)
-        copies[node].name = node.name
-    graph.set_codegen(gm.graph._codegen)
-    copy = GraphModule(gm, graph)
-    copy.meta.update(gm.meta)
-    for name, body in list(copy.named_children()):
-        if isinstance(body, GraphModule):
-            setattr(copy, name, copy_graph(body))
-    return copy
 
 
 @contextlib.contextmanager

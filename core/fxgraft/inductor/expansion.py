@@ -1,4 +1,4 @@
-"""Respells one of Dynamo's graphs in ATen ops, call by call, and spells it back afterwards.
+"""Expands one of Dynamo's graphs into ATen ops, call by call, and collapses it afterwards.
 
 A call that ATen ops cannot stand for exactly is copied as it is: a higher-order op, a switch of
 grad mode or autocast, ``item``, anything on a tensor subclass, a function that Dynamo was told
@@ -17,20 +17,12 @@ from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses import FakeTensor
 from torch.fx import Graph, Node, map_arg
 
-from fxgraft.inductor.fakes import MAY_WRITE, VERBATIM, same_size, summary
-from fxgraft.inductor.modes import MODE, Mode, ModeTracker
-from fxgraft.inductor.recording import (
-    Recording,
-    Untraceable,
-    Writer,
-    blank,
-    fake_mode_of,
-    faking,
-    leaves,
-    record,
-    signature,
-    tensors_in,
-)
+from fxgraft.graph.aliasing import MAY_WRITE
+from fxgraft.graph.fakes import VERBATIM, blank, fake_mode_of, faking
+from fxgraft.graph.modes import MODE, Mode, ModeTracker
+from fxgraft.graph.sizes import same_size
+from fxgraft.graph.values import leaves, summary, tensors_in
+from fxgraft.inductor.recording import Recording, Untraceable, Writer, record, signature
 
 _TORCH_MODULES = {"torch", "torch._tensor", "torch.functional", "torch.nn.functional", "_operator"}
 _TORCH_MODULES |= {f"torch._C._{name}" for name in ("nn", "linalg", "special", "fft")}

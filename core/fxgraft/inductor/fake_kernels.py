@@ -13,8 +13,9 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from fxgraft.graph.fakes import blank
+from fxgraft.graph.values import tensors_in
 from fxgraft.inductor.draws import is_opaque
-from fxgraft.inductor.recording import blank, tensors_in
 
 
 def broken_promise(op: Any, args: Any, kwargs: Any, result: Any) -> str | None:

@@ -22,8 +22,8 @@ from typing import Any
 from torch._dynamo.utils import counters
 from torch.fx import GraphModule
 
+from fxgraft.graph.source import source_of
 from fxgraft.host.journal import Journal
-from fxgraft.host.source import source_of
 from fxgraft.report import Remark
 
 _PREFIX = "fxgraft-ledger-1:"

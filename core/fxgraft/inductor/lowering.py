@@ -17,7 +17,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
 from fxgraft.errors import CompileError, PluginError
-from fxgraft.inductor.fakes import summary
+from fxgraft.graph.values import summary
 
 aten = torch.ops.aten
 

@@ -7,22 +7,20 @@ A recording is cheap enough to make for each call, and knows when it is not the 
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import operator
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch._C import DispatchKey, DispatchKeySet
 from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
 
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+from fxgraft.graph.sizes import SYMBOLIC
 
 _AUTOGRAD = functools.reduce(
     operator.or_,
@@ -43,7 +41,7 @@ class Untraceable(Exception):
     """The ops that were recorded do not amount to the call."""
 
 
-class Call(NamedTuple):
+class RecordedOp(NamedTuple):
     op: Any
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
@@ -52,38 +50,10 @@ class Call(NamedTuple):
 
 @dataclass
 class Recording:
-    calls: list[Call]
+    calls: list[RecordedOp]
     result: Any
     faithful: bool
     """False if it switched grad mode or autocast, as every ``autograd.Function`` does."""
-
-
-def leaves(value: Any) -> list[Any]:
-    found: list[Any] = []
-    map_aggregate(value, found.append)
-    return found
-
-
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        return [value]
-    return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
-
-
-def fake_mode_of(values: Iterable[Any]) -> FakeTensorMode:
-    fakes = (t for value in values for t in tensors_in(value) if isinstance(t, FakeTensor))
-    return next((fake.fake_mode for fake in fakes), None) or FakeTensorMode(
-        allow_non_fake_inputs=True
-    )
-
-
-def blank(value: Any) -> Any:
-    """Under a fake mode: a tensor like ``value`` that shares neither storage nor history."""
-    if not isinstance(value, torch.Tensor):
-        return value
-    if value.layout != torch.strided:
-        return value.detach()
-    return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
 
 
 def signature(value: Any) -> tuple[Any, ...]:
@@ -107,17 +77,8 @@ def signature(value: Any) -> tuple[Any, ...]:
     return (type(value), value if isinstance(value, Hashable) else id(value))
 
 
-@contextlib.contextmanager
-def faking(mode: FakeTensorMode) -> Iterator[None]:
-    """Run on fake tensors, for a trial whose data-dependent sizes no graph will hold."""
-    env = mode.shape_env
-    trial = contextlib.nullcontext() if env is None else env.ignore_fresh_unbacked_symbols()
-    with mode, trial:
-        yield
-
-
 def record(run: Callable[[], Any]) -> Recording:
-    """Call ``run``, which must be under a fake mode."""
+    """RecordedOp ``run``, which must be under a fake mode."""
     recorder = _Recorder()
     with recorder, torch._C._ExcludeDispatchKeyGuard(_AUTOGRAD):
         result = run()
@@ -131,7 +92,7 @@ class _Recorder(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.calls: list[Call] = []
+        self.calls: list[RecordedOp] = []
         self.faithful = True
         self._state = _state()
         self._keys = (
@@ -146,7 +107,7 @@ class _Recorder(TorchDispatchMode):
         self.faithful &= isinstance(func, torch._ops.OpOverload) and _state() == self._state
         with torch._C._ForceDispatchKeyGuard(*self._keys), enable_python_dispatcher():
             result = func(*args, **kwargs)
-        self.calls.append(Call(func, args, kwargs, result))
+        self.calls.append(RecordedOp(func, args, kwargs, result))
         return result
 
 

@@ -9,7 +9,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from fxgraft.inductor.sizes import known_symbols
+from fxgraft.graph.sizes import known_symbols
 
 
 def cache_folder() -> Path:

@@ -10,11 +10,13 @@ import inspect
 import pkgutil
 import warnings
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from fxgraft.errors import PluginWarning
+from fxgraft.inductor.fences import missing_from_lowering
 
 TESTED = ("2.11", "2.13", "2.14", "2.16")
 STAGE_SETTINGS = {
@@ -63,17 +65,7 @@ def _takes_patches() -> str | None:
 
 
 def _lowering_mentions(name: str) -> Check:
-    """For what Inductor only sets on an instance, or only reads from a node's target."""
-
-    def check() -> str | None:
-        from torch._inductor.graph import GraphLowering
-
-        methods = (inspect.unwrap(m) for m in vars(GraphLowering).values() if inspect.isfunction(m))
-        codes = (method.__code__ for method in methods)
-        found = any(name in code.co_names or name in code.co_consts for code in codes)
-        return None if found else f"Inductor's GraphLowering knows no {name}"
-
-    return check
+    return partial(missing_from_lowering, name)
 
 
 def _setting(stage: str) -> Check:

@@ -1,6 +1,6 @@
 """The pattern matcher: write a pattern once, and it matches everywhere or says why not."""
 
-from fxgraft.patterns.effects import written_by
+from fxgraft.graph.aliasing import written as written_by
 from fxgraft.patterns.lowering import Lowering
 from fxgraft.patterns.match import Match, Miss
 from fxgraft.patterns.replacement import Replacement

@@ -9,10 +9,12 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fxgraft.inductor.recording import SYMBOLIC
-from fxgraft.inductor.sizes import size_hint
+from fxgraft.graph.calls import op_name
+from fxgraft.graph.sizes import SYMBOLIC, size_hint
+from fxgraft.graph.values import tensors_in
 
 NUMBERS = (int, float, *SYMBOLIC)
+DIM_NAMES = frozenset({"dim", "dims", "dim0", "dim1", "dim2", "start_dim", "end_dim"})
 
 
 def number(value: Any) -> Any:
@@ -20,6 +22,14 @@ def number(value: Any) -> Any:
     if isinstance(value, Node) and isinstance(held := value.meta.get("val"), NUMBERS):
         return held
     return value
+
+
+def rank_for_dims(node: Node) -> int | None:
+    """The rank that the ``dim`` arguments of this call count in."""
+    adds_one = op_name(node.target) in ("stack", "unsqueeze")
+    sources = [node] if adds_one else node.all_input_nodes[:1]
+    tensors = tensors_in([source.meta.get("val") for source in sources])
+    return tensors[0].dim() if tensors else None
 
 
 def equal(a: Any, b: Any) -> bool:

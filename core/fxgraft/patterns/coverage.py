@@ -8,15 +8,17 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fxgraft.inductor.fakes import same_size, summary
-from fxgraft.patterns.effects import storages, written_by
+from fxgraft.graph.aliasing import reads_only_sizes, storages, written
+from fxgraft.graph.calls import op_name
+from fxgraft.graph.sizes import same_size
+from fxgraft.graph.values import summary
 from fxgraft.patterns.match import REFUSED, Match, Miss, Output
 from fxgraft.patterns.normal_form import SHAPE_FROM_OTHER
-from fxgraft.patterns.schemas import describe, op_name, reads_only_sizes
 from fxgraft.patterns.structural import outside_user
 from fxgraft.patterns.terms import Term, Terms, is_tensor_like
 from fxgraft.patterns.tracing import Trace
 from fxgraft.patterns.unify import Fit
+from fxgraft.patterns.wording import describe
 
 
 def cover(
@@ -43,10 +45,10 @@ def cover(
     covered = _walk(terms, goals.values(), inputs)
     end = max(covered).next
 
-    memory = set().union(*(storages(n) for node in covered for n in written_by(node)))
+    memory = set().union(*(storages(n) for node in covered for n in written(node)))
     for name, term in bound.items():
         if name not in traced.written and not memory.isdisjoint(storages(term.holder)):
-            writer = next(node for node in covered if written_by(node))
+            writer = next(node for node in covered if written(node))
             return Miss(f"the model changes {name} in place; the pattern does not", writer, REFUSED)
         if name in traced.written and memory.isdisjoint(storages(term.holder)):
             return Miss(
@@ -93,7 +95,7 @@ def _written(term: Term, goals: dict[Term, Term], terms: Terms) -> Term:
     call, index = term.forms[0].args
     writer = goals[call].node
     assert writer is not None
-    return terms.read(written_by(writer)[index], writer.next)
+    return terms.read(written(writer)[index], writer.next)
 
 
 def _walk(terms: Terms, goals: Iterable[Term], inputs: Collection[Term]) -> dict[Node, None]:
@@ -117,7 +119,7 @@ def _operands(node: Node) -> Iterator[Node]:
 
 def _may_stay(node: Node, user: Node, value: Term, kept: set[Node], ends: list[Term]) -> bool:
     """Whether to keep a covered node for ``user`` would cost no real work."""
-    if written_by(node):
+    if written(node):
         return False
     if user in kept or any(term in ends for term in value.chain()):
         return True

@@ -8,7 +8,7 @@ from typing import Any
 from torch.fx import Node, map_arg
 
 from fxgraft.errors import PluginError
-from fxgraft.inductor.recording import leaves
+from fxgraft.graph.values import leaves
 from fxgraft.patterns.match import REFUSED, Miss
 from fxgraft.patterns.placement import Placement, place
 from fxgraft.patterns.rewrites import Rewrite
@@ -22,7 +22,7 @@ class Lowering(Rewrite):
         if search.stage != "post_grad":
             raise PluginError(f"the lowering {self.name!r} needs the post_grad stage")
         if self._placement is None:
-            placement = place(self.match, search.effects, unpack=False)
+            placement = place(self.match, search.writes, unpack=False)
             if isinstance(placement, Miss):
                 return placement
             if placement.written:

@@ -1,4 +1,4 @@
-"""The normal form: what each ATen op is, in a few ops that its respellings share.
+"""The normal form: what each ATen op is, in a few ops that its equivalent spellings share.
 
 Each rule returns the forms of a term, the normal one first. None looks far into its operands,
 so that a chain of any length is spelled without recursion.
@@ -15,10 +15,11 @@ import torch
 from torch._ops import OpOverload
 from torch.fx import Node
 
-from fxgraft.inductor.fakes import VERBATIM, same_size
-from fxgraft.inductor.recording import leaves
-from fxgraft.patterns.constants import equal
-from fxgraft.patterns.schemas import DIM_NAMES, arguments, op_name, parameters, rank_for_dims
+from fxgraft.graph.calls import arguments, op_name, parameters
+from fxgraft.graph.fakes import VERBATIM
+from fxgraft.graph.sizes import same_size
+from fxgraft.graph.values import leaves
+from fxgraft.patterns.constants import DIM_NAMES, equal, rank_for_dims
 from fxgraft.patterns.terms import FLOATS, Dim, Form, Inverse, Term, Terms, changes_first_argument
 
 Rule = Callable[..., Sequence[Form]]

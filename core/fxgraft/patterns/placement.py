@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
-from fxgraft.inductor.modes import mode_of
-from fxgraft.inductor.recording import leaves
-from fxgraft.patterns.effects import Effects, storages, written_by
+from fxgraft.graph.aliasing import storages
+from fxgraft.graph.aliasing import written as written_by
+from fxgraft.graph.modes import mode_of
+from fxgraft.graph.values import leaves
 from fxgraft.patterns.match import REFUSED, Match, Miss, Output
-from fxgraft.patterns.schemas import describe
+from fxgraft.patterns.wording import describe
+from fxgraft.patterns.writes import Writes
 
 
 class Placement(NamedTuple):
@@ -24,7 +26,7 @@ class Placement(NamedTuple):
     """The inputs that the matched ops change in place."""
 
 
-def place(match: Match, effects: Effects, *, unpack: bool) -> Placement | Miss:
+def place(match: Match, writes: Writes, *, unpack: bool) -> Placement | Miss:
     """With ``unpack``, each item of a root that returns a tuple is an output of its own."""
     inputs = list(
         dict.fromkeys(n for n in leaves((match.args, match.kwargs)) if isinstance(n, Node))
@@ -43,8 +45,8 @@ def place(match: Match, effects: Effects, *, unpack: bool) -> Placement | Miss:
     ):
         return Miss("grad mode, autocast or the stream changes inside the match", last, REFUSED)
     written: set[Node] = set()
-    if effects.any_writes:
-        if (miss := _hazard(match, inputs, effects, before)) is not None:
+    if writes.any_writes:
+        if (miss := _hazard(match, inputs, writes, before)) is not None:
             return miss
         changed = set().union(*(storages(n) for node in match.nodes for n in written_by(node)))
         written = {node for node in inputs if not changed.isdisjoint(storages(node))}
@@ -69,13 +71,13 @@ def _surroundings(node: Node) -> tuple[object, object]:
     return mode_of(node), (node.meta.get("custom") or {}).get("stream")
 
 
-def _hazard(match: Match, inputs: list[Node], effects: Effects, before: Node) -> Miss | None:
+def _hazard(match: Match, inputs: list[Node], writes: Writes, before: Node) -> Miss | None:
     """The replacement reads and writes at one moment what the ops did at several."""
     covered, first, last = set(match.nodes), match.nodes[0], match.nodes[-1]
     for node in match.nodes:
         for source in node.all_input_nodes:
             start, end = (first, last) if source in covered else sorted((node, before.prev))
-            for writer in effects.writers(storages(source), start):
+            for writer in writes.writers(storages(source), start):
                 if writer <= end and writer not in covered:
                     reason = f"{describe(writer)} changes an input of the {describe(node)} in place"
                     return Miss(f"{reason}, inside the match", writer, REFUSED)

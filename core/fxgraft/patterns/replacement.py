@@ -11,14 +11,15 @@ from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fxgraft.errors import PluginError
+from fxgraft.graph.aliasing import MAY_WRITE, storages
+from fxgraft.graph.editor import inline, memory_order
+from fxgraft.graph.fakes import VERBATIM, evaluate, interchangeable
+from fxgraft.graph.modes import Mode, mode_of
+from fxgraft.graph.sizes import same_size
+from fxgraft.graph.values import leaves, summary, tensors_in
 from fxgraft.inductor.backward_trial import BrokenBackward
-from fxgraft.inductor.decomposing import inline
-from fxgraft.inductor.fakes import MAY_WRITE, VERBATIM, evaluate, same_size, summary
-from fxgraft.inductor.modes import Mode, mode_of
-from fxgraft.inductor.recording import leaves, signature, tensors_in
-from fxgraft.inductor.sizes import size_hint
+from fxgraft.inductor.recording import signature
 from fxgraft.patterns import replacement_trace
-from fxgraft.patterns.effects import storages
 from fxgraft.patterns.match import REFUSED, Miss
 from fxgraft.patterns.placement import Placement, place
 from fxgraft.patterns.replacement_trace import Traced
@@ -36,7 +37,7 @@ class Replacement(Rewrite):
     def _prepare(self, search: Search) -> Miss | None:
         if self._placement is not None:
             return None
-        placement = place(self.match, search.effects, unpack=True)
+        placement = place(self.match, search.writes, unpack=True)
         if isinstance(placement, Miss):
             return placement
         self._traced = self._trace(placement.inputs, search)
@@ -86,7 +87,7 @@ class Replacement(Rewrite):
             counts = f"{len(traced.outputs)} values in place of {len(placement.outputs)}"
             raise PluginError(f"{label} returns {counts}")
         for new, (old, uses) in zip(traced.outputs, placement.outputs):
-            if (uses or new is not None) and not _interchangeable(old, new):
+            if (uses or new is not None) and not interchangeable(old, new):
                 raise PluginError(f"{label} returns {summary(new)} in place of {summary(old)}")
             for given, node in zip(traced.inputs, placement.inputs):
                 is_view = new is not given and storages(new) & storages(given)
@@ -104,7 +105,7 @@ class Replacement(Rewrite):
                 raise PluginError(f"{label} leaves an input alone that the original changes")
 
     def _obstacle(self, placement: Placement, search: Search) -> str | None:
-        traced, effects, last = self._traced, search.effects, self.match.nodes[-1]
+        traced, writes, last = self._traced, search.writes, self.match.nodes[-1]
         olds = [output.value for output in placement.outputs]
         if placement.written - {placement.inputs[index] for index in traced.written}:
             return "the model changes an input in place; the replacement does not"
@@ -114,7 +115,7 @@ class Replacement(Rewrite):
                 if (
                     shared
                     and not storages(new) & storages(given)
-                    and effects.observable(shared, last)
+                    and writes.observable(shared, last)
                 ):
                     return "the result is a view of an input, which the replacement's is not"
         if any(tensor.requires_grad for tensor in tensors_in(olds)):
@@ -122,7 +123,7 @@ class Replacement(Rewrite):
                 return f"the replacement has no backward: {traced.no_backward}"
             tensors = {"input": placement.inputs, "output": olds}
             for kind, index in traced.saved:
-                if any(effects.writers(storages(tensors[kind][index]), last)):
+                if any(writes.writers(storages(tensors[kind][index]), last)):
                     return f"its backward needs an {kind} that the model later changes in place"
         return None
 
@@ -139,7 +140,7 @@ class Replacement(Rewrite):
             if result in placement.inputs or result in results[:index]:
                 ours, theirs = storages(old), storages(result)
                 is_shared = result not in placement.inputs or not ours & theirs
-                if is_shared and search.effects.observable(ours | theirs, placement.before.prev):
+                if is_shared and search.writes.observable(ours | theirs, placement.before.prev):
                     results[index] = _add(graph, aten.clone.default, result)
             if search.stage == "pre_grad" and not _same_strides(value, old):
                 results[index] = _restride(graph, results[index], old)
@@ -173,13 +174,6 @@ def _fill(value: Any, inputs: Sequence[Any]) -> Any:
     return value
 
 
-def _interchangeable(old: Any, new: Any) -> bool:
-    if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor):
-        same_kind = (old.dtype, old.device) == (new.dtype, new.device)
-        return same_kind and same_size(old.shape, new.shape)
-    return not torch.is_tensor(old) and not torch.is_tensor(new) and same_size([old], [new])
-
-
 def _add(graph: Graph, op: Any, *args: Any) -> Node:
     node = graph.call_function(op, args)
     evaluate(node)
@@ -195,7 +189,6 @@ def _same_strides(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 def _restride(graph: Graph, node: Node, like: torch.Tensor) -> Node:
     """Lay the result out as the original's was: a ``view`` further on may depend on that."""
-    strides = [size_hint(stride) or 0 for stride in like.stride()]
-    order = sorted(range(like.dim()), key=lambda dim: -strides[dim])
+    order, back = memory_order(like)
     dense = _add(graph, aten.contiguous.default, _add(graph, aten.permute.default, node, order))
-    return _add(graph, aten.permute.default, dense, [order.index(d) for d in range(like.dim())])
+    return _add(graph, aten.permute.default, dense, back)

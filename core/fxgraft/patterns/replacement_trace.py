@@ -9,18 +9,13 @@ from typing import Any
 import torch
 from torch.fx import Graph
 
+from fxgraft.graph.aliasing import storages
+from fxgraft.graph.aliasing import written as written_by
+from fxgraft.graph.fakes import blank, fake_mode_of, faking
+from fxgraft.graph.modes import Mode
+from fxgraft.graph.values import leaves
 from fxgraft.inductor.backward_trial import try_backward
-from fxgraft.inductor.modes import Mode
-from fxgraft.inductor.recording import (
-    Untraceable,
-    Writer,
-    blank,
-    fake_mode_of,
-    faking,
-    leaves,
-    record,
-)
-from fxgraft.patterns.effects import storages, written_by
+from fxgraft.inductor.recording import Untraceable, Writer, record
 
 
 @dataclass

@@ -10,8 +10,8 @@ import torch
 from torch.fx import Node
 
 from fxgraft.errors import PluginError
-from fxgraft.inductor.decomposing import OWN_META
-from fxgraft.inductor.fakes import evaluate
+from fxgraft.graph.editor import inherit_meta
+from fxgraft.graph.fakes import evaluate
 from fxgraft.inductor.recording import Recording, Untraceable, Writer
 from fxgraft.patterns.match import Match, Miss
 from fxgraft.patterns.placement import Placement
@@ -50,14 +50,11 @@ class Rewrite:
         cursor = placement.before.prev
         with graph.inserting_before(placement.before):
             results = self._insert(placement, search)
-        inherited = {
-            key: value for key, value in self.match.node.meta.items() if key not in OWN_META
-        }
         new = []
         while (cursor := cursor.next) is not placement.before:
-            cursor.meta = inherited | cursor.meta
+            inherit_meta(cursor, self.match.node)
             new.append(cursor)
-        if search.effects.any_writes:  # the traced values do not alias the graph's
+        if search.writes.any_writes:  # the traced values do not alias the graph's
             for node in new:
                 if node not in results:
                     evaluate(node)

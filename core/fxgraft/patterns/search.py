@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.fx import Graph, Node
 
-from fxgraft.patterns.effects import Effects
 from fxgraft.patterns.match import WRONG_DETAIL, Miss
 from fxgraft.patterns.normal_form import spell
 from fxgraft.patterns.terms import Terms
-
-if TYPE_CHECKING:
-    from fxgraft.patterns.rules import Rule
+from fxgraft.patterns.writes import Writes
 
 SWEEPS = (0, 1, 2)
 
@@ -25,18 +22,19 @@ class Search:
         self.sweep: int | None = None
         """None, outside the host's sweeps, lets every rule be tried."""
         self.traces: dict[Hashable, Any] = {}
-        self.nearest: dict[Rule, Miss] = {}
-        self.close: dict[Rule, dict[Node, Miss]] = {}
+        self.nearest: dict[Any, Miss] = {}
+        """For each rule, the attempt that got furthest."""
+        self.close: dict[Any, dict[Node, Miss]] = {}
         """For each rule, the sites at which all of its ops were there."""
         self._spine: tuple[Node, list[set[str]]] | None = None
 
     @functools.cached_property
-    def effects(self) -> Effects:
-        return Effects(self.graph)
+    def writes(self) -> Writes:
+        return Writes(self.graph)
 
     @functools.cached_property
     def terms(self) -> Terms:
-        return Terms(self.effects, spell)
+        return Terms(self.writes, spell)
 
     def term_ops(self, node: Node) -> list[str]:
         """The ops under which traced patterns that may be rooted at ``node`` are indexed."""
@@ -50,7 +48,7 @@ class Search:
             self._spine = node, self.terms.of(node).spine()
         return self._spine[1]
 
-    def missed(self, rule: Rule, miss: Miss) -> None:
+    def missed(self, rule: Hashable, miss: Miss) -> None:
         if miss._progress >= WRONG_DETAIL:
             sites = self.close.setdefault(rule, {})
             known = sites.get(miss.node)
@@ -60,6 +58,6 @@ class Search:
             self.nearest[rule] = miss
 
     def edited(self, new: list[Node]) -> None:
-        self.effects.add(new)
+        self.writes.add(new)
         self.terms.forget()
         self._spine = None

@@ -12,19 +12,12 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import Node
 
 from fxgraft.errors import PluginError
-from fxgraft.inductor.recording import leaves
-from fxgraft.patterns.constants import equal
+from fxgraft.graph.aliasing import reads_only_sizes
+from fxgraft.graph.calls import REQUIRED, bind, op_name, parameters
+from fxgraft.graph.values import leaves
+from fxgraft.patterns.constants import DIM_NAMES, equal, rank_for_dims
 from fxgraft.patterns.match import REFUSED, Match, Miss
-from fxgraft.patterns.schemas import (
-    DIM_NAMES,
-    REQUIRED,
-    bind,
-    describe,
-    op_name,
-    parameters,
-    rank_for_dims,
-    reads_only_sizes,
-)
+from fxgraft.patterns.wording import describe
 
 aten = torch.ops.aten
 # Tracing turns reshape into view, and Inductor turns it back, so a pattern for one takes all.

@@ -13,10 +13,11 @@ import torch
 from torch._ops import OpOverload
 from torch.fx import Node
 
-from fxgraft.inductor.fakes import VERBATIM
-from fxgraft.inductor.recording import leaves, tensors_in
-from fxgraft.patterns.effects import Effects, written_by
-from fxgraft.patterns.schemas import parameters
+from fxgraft.graph.aliasing import written as written_by
+from fxgraft.graph.calls import parameters
+from fxgraft.graph.fakes import VERBATIM
+from fxgraft.graph.values import leaves, tensors_in
+from fxgraft.patterns.writes import Writes
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
@@ -140,13 +141,13 @@ class Terms:
 
     def __init__(
         self,
-        effects: Effects,
+        writes: Writes,
         spell: Callable[[Terms, Term], Sequence[Form]],
         *,
         is_template: bool = False,
     ) -> None:
         """A template is a pattern traced on its example, whose sizes say nothing."""
-        self.effects, self._spell, self.is_template = effects, spell, is_template
+        self.writes, self._spell, self.is_template = writes, spell, is_template
         self._terms: dict[Any, Term] = {}
 
     def forget(self) -> None:
@@ -163,7 +164,7 @@ class Terms:
 
     def read(self, node: Node, reader: Node) -> Term:
         """The value of ``node`` by the time of ``reader``, after any writes in between."""
-        writer = self.effects.last_write(node, reader)
+        writer = self.writes.last_write(node, reader)
         if writer is None:
             return self.of(node)
         tensor = _tensor_of(node)

@@ -17,8 +17,9 @@ import torch
 from torch.fx import Node
 
 from fxgraft.errors import PluginError
-from fxgraft.inductor.fakes import same_size, summary
-from fxgraft.inductor.modes import Mode, mode_of
+from fxgraft.graph.modes import Mode, mode_of
+from fxgraft.graph.sizes import same_size
+from fxgraft.graph.values import summary
 from fxgraft.inductor.recording import signature
 from fxgraft.patterns import tracing
 from fxgraft.patterns.coverage import cover

@@ -13,20 +13,16 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
 from fxgraft.errors import PluginError
-from fxgraft.inductor.modes import Mode
-from fxgraft.inductor.recording import (
-    SYMBOLIC,
-    Untraceable,
-    Writer,
-    blank,
-    fake_mode_of,
-    faking,
-    leaves,
-    record,
-)
-from fxgraft.patterns.effects import Effects, storages, written_by
+from fxgraft.graph.aliasing import storages
+from fxgraft.graph.aliasing import written as written_by
+from fxgraft.graph.fakes import blank, fake_mode_of, faking
+from fxgraft.graph.modes import Mode
+from fxgraft.graph.sizes import SYMBOLIC
+from fxgraft.graph.values import leaves
+from fxgraft.inductor.recording import Untraceable, Writer, record
 from fxgraft.patterns.normal_form import spell
 from fxgraft.patterns.terms import Term, Terms
+from fxgraft.patterns.writes import Writes
 
 
 class Trace:
@@ -36,13 +32,13 @@ class Trace:
         self, graph: Graph, inputs: dict[str, Node], results: list[Node], *, is_template: bool
     ) -> None:
         self.graph, self.inputs = graph, inputs
-        self.terms = Terms(Effects(graph), spell, is_template=is_template)
+        self.terms = Terms(Writes(graph), spell, is_template=is_template)
         end = graph.output(results)
         self.outputs = [self.terms.read(node, end) for node in results]
         self.written = {
             name
             for name, node in inputs.items()
-            if any(self.terms.effects.writers(storages(node) - {None}, node))
+            if any(self.terms.writes.writers(storages(node) - {None}, node))
         }
         memory = set().union(*(storages(inputs[name]) for name in self.written))
         writers = [n for n in graph.nodes if any(storages(w) & memory for w in written_by(n))]

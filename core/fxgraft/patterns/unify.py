@@ -14,8 +14,8 @@ from torch.fx import Node
 
 from fxgraft.patterns.constants import NUMBERS, equal, number
 from fxgraft.patterns.match import WRONG_DETAIL, Miss
-from fxgraft.patterns.schemas import describe
 from fxgraft.patterns.terms import FLOATS, Dim, Form, Inverse, Term, holds
+from fxgraft.patterns.wording import describe
 
 Fit = dict[Any, Any]
 """From the pattern's terms to the graph's. In a loose fit, also from each of the pattern's

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from fxgraft.inductor import effects
+from fxgraft.graph import arrange, effect_of
 from fxgraft.inductor.tlparse import log_graph
 from fxgraft.regions.contraction import contract
 from fxgraft.regions.region import Region, RegionError
@@ -28,9 +28,7 @@ def collapse(gm: GraphModule, regions: Sequence[Region]) -> dict[Node, Region]:
     steps = contract(gm, regions)
     log_graph("fxgraft_regions_before_collapse", gm)
     graph = gm.graph
-    for earlier, later in itertools.pairwise(node for step in steps for node in step):
-        if earlier.next is not later:
-            earlier.append(later)
+    arrange(graph, [node for step in steps for node in step])
 
     region_of = {node: region for region in regions for node in region.nodes}
     names = (name for i in itertools.count() if not hasattr(gm, name := f"region_{i}"))
@@ -66,7 +64,7 @@ def _call(gm: GraphModule, name: str, nodes: Sequence[Node], values: dict[Node, 
     root = gm if any(node.op == "call_module" for node in nodes) else torch.nn.Module()
     module = GraphModule(root, body)
     # Dead code elimination reads this, and so spares a region that only mutates.
-    module._is_impure = any(effects.written(n) or effects.effect_of(n) for n in nodes)  # type: ignore[assignment]
+    module._is_impure = any(map(effect_of, nodes))  # type: ignore[assignment]
     gm.add_module(name, module)
 
     with gm.graph.inserting_before(nodes[0]):

@@ -10,8 +10,17 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
-from fxgraft.inductor import effects
-from fxgraft.inductor.nodes import guess_size, launches_kernel, operands, tensors
+from fxgraft.graph import (
+    aliased,
+    guess_size,
+    is_pointwise,
+    is_view,
+    launches_kernel,
+    operands,
+    tensors,
+    written,
+)
+from fxgraft.graph.calls import bare_name, invocation
 
 # These fetch one element of their first argument for each that they return.
 _GATHERS = ("embedding", "gather", "index", "index_select", "take", "_unsafe_index")
@@ -45,12 +54,12 @@ def traffic(nodes: Sequence[Node]) -> Traffic:
     for node in reversed(nodes):
         if not launches_kernel(node):
             continue
-        for target in effects.written(node):
+        for target in written(node):
             if buffer[target] not in inside:
                 writes[buffer[target]][_window(target)] = _bytes_written(node, target)
         # Of a temporary, only the elements that are read get computed.
         share = 1.0
-        if buffer[node] is node and node not in escaping and _is_pointwise(node):
+        if buffer[node] is node and node not in escaping and is_pointwise(node):
             share = min(1.0, sum(reads[node].values()) / max(1, _bytes(node)))
         for used in operands(node):
             windows, window = reads[buffer[used]], _window(used)
@@ -58,7 +67,7 @@ def traffic(nodes: Sequence[Node]) -> Traffic:
 
     def is_outer(node: Node) -> bool:
         """True also for a ``getitem`` that only names a result of an op outside."""
-        return node not in inside or (effects.is_view(node) and node.args[0] not in inside)
+        return node not in inside or (is_view(node) and node.args[0] not in inside)
 
     def total(accesses: dict[Node, dict[object, int]]) -> int:
         outer = ((b, windows) for b, windows in accesses.items() if is_outer(b))
@@ -71,7 +80,7 @@ def traffic(nodes: Sequence[Node]) -> Traffic:
 def _buffer_of(node: Node, known: dict[Node, Node]) -> Node:
     # The chain of a value that is updated in place may be as long as the graph.
     for _ in range(32):
-        base = effects.aliased(node)
+        base = aliased(node)
         if base is None:
             break
         if base in known:
@@ -81,23 +90,18 @@ def _buffer_of(node: Node, known: dict[Node, Node]) -> Node:
 
 
 def _op_name(node: Node) -> str:
-    return getattr(effects.call_of(node).target, "_opname", "").removesuffix("_")
-
-
-def _is_pointwise(node: Node) -> bool:
-    is_cast = _op_name(node) in ("convert_element_type", "_to_copy")
-    return is_cast or torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return bare_name(invocation(node).target).removesuffix("_")
 
 
 def _bytes_read(node: Node, used: Node, share: float) -> int:
     name, size = _op_name(node), _bytes(used)
-    args = effects.call_of(node).args
+    args = invocation(node).args
     if args and used is args[0] and used not in args[1:]:
         if name in _IGNORES_FIRST or name.endswith("_like"):
             return 0
         if name in _GATHERS:
             return min(size, _bytes(node))
-        if name in _SCATTERS and used in effects.written(node):
+        if name in _SCATTERS and used in written(node):
             return 0
     if share < 1.0 and (values := tensors(used)):
         elements = share * math.prod(map(guess_size, tensors(node)[0].shape))

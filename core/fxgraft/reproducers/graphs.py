@@ -12,9 +12,9 @@ import torch
 from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
 
-from fxgraft.host.frozen import Call, Frozen
+from fxgraft.graph.fakes import evaluate
+from fxgraft.graph.frozen import Frozen, FrozenNode
 from fxgraft.inductor.eager import real_tensors
-from fxgraft.inductor.fakes import evaluate
 from fxgraft.reproducers.imports import Unsavable
 from fxgraft.reproducers.values import Decoder, Encoder
 
@@ -48,7 +48,7 @@ def _or_opaque(value: Any, encode: Encoder) -> Any:
         return {"opaque": str(getattr(value, "__name__", type(value).__name__))}
 
 
-def _encode_call(call: Call, encode: Encoder) -> dict[str, Any]:
+def _encode_call(call: FrozenNode, encode: Encoder) -> dict[str, Any]:
     meta = {}
     for key, value in {**call.meta, "val": call.value}.items():
         if key not in _LEFT_OUT:
@@ -79,8 +79,7 @@ def decode_graph(saved: Mapping[str, Any], decode: Decoder, missing: set[str]) -
         members[name] = _decode_constant(constant, decode, missing)
     calls = [_decode_call(node, decode, missing) for node in saved["nodes"]]
     gm = Frozen(calls, members).thaw()
-    for node, call in zip(gm.graph.nodes, calls):
-        node.meta = call.meta
+    for node in gm.graph.nodes:
         returns = getattr(getattr(node.target, "_schema", None), "returns", ())
         if node.target is operator.getitem or any(result.alias_info for result in returns):
             with contextlib.suppress(Exception):
@@ -111,7 +110,7 @@ def _stand_in(name: str, value: Any) -> Callable[..., Any]:
     return call
 
 
-def _decode_call(saved: Mapping[str, Any], decode: Decoder, missing: set[str]) -> Call:
+def _decode_call(saved: Mapping[str, Any], decode: Decoder, missing: set[str]) -> FrozenNode:
     meta = {}
     for key, value in saved["meta"].items():
         with contextlib.suppress(Exception):  # its class may have gone from torch since
@@ -121,7 +120,7 @@ def _decode_call(saved: Mapping[str, Any], decode: Decoder, missing: set[str]) -
     target = _or_stand_in(saved["target"], decode, missing, meta.get("val"))
     args = tuple(_or_stand_in(value, decode, missing) for value in saved["args"])
     kwargs = {name: _or_stand_in(v, decode, missing) for name, v in saved["kwargs"].items()}
-    return Call(saved["name"], saved["op"], target, args, kwargs, meta)
+    return FrozenNode(saved["name"], saved["op"], target, args, kwargs, meta)
 
 
 def _decode_constant(saved: Mapping[str, Any], decode: Decoder, missing: set[str]) -> Any:

@@ -14,10 +14,10 @@ import importlib_metadata
 import torch
 
 from fxgraft.formats import Format, dumps, write_whole
+from fxgraft.graph.frozen import freeze_snapshot
+from fxgraft.graph.snapshot import Snapshot
 from fxgraft.host import options
 from fxgraft.host.discovery import Plugin
-from fxgraft.host.frozen import freeze_snapshot
-from fxgraft.host.snapshot import Snapshot
 from fxgraft.inductor.saving import cache_folder
 from fxgraft.reproducers import graphs
 from fxgraft.reproducers.imports import Unsavable

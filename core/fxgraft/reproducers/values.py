@@ -1,8 +1,9 @@
-"""The JSON form of arguments, metadata and options: plain JSON, or ``{tag: content}``."""
+"""Extends the graph codec to metadata, options and plugins: tensors, symbols and named objects."""
 
 from __future__ import annotations
 
 import ast
+import contextlib
 import dataclasses
 import enum
 import functools
@@ -15,13 +16,11 @@ from typing import Any
 
 import torch
 
-from fxgraft.host.frozen import Ref
+from fxgraft.graph import decode, encode
+from fxgraft.graph.frozen import Ref
+from fxgraft.graph.sizes import SYMBOLIC, size_hint
 from fxgraft.inductor import saving
-from fxgraft.inductor.sizes import size_hint
 from fxgraft.reproducers.imports import Importer, Namer, Unsavable
-
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_CONTAINERS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
 
 class Encoder:
@@ -30,41 +29,37 @@ class Encoder:
         self.symbols: dict[str, int | None] = {}
 
     def __call__(self, value: Any) -> Any:
+        if isinstance(value, torch._ops.OpOverload) and (module := saving.defining_module(value)):
+            with contextlib.suppress(Unsavable):
+                return {"op": [str(value), self.names.module(module)]}
+        return encode(value, self._other)
+
+    def _other(self, value: Any) -> Any:
         if isinstance(value, enum.Enum):
             return {"enum": [self.names.name(type(value)), value.name]}
-        if value is None or isinstance(value, (bool, int, str)):
-            return value
-        if isinstance(value, float):
-            return value if math.isfinite(value) else {"float": str(value)}
-        if isinstance(value, list):
-            return [self(item) for item in value]
+        if isinstance(value, (int, str)):
+            return value  # of a subclass, which JSON writes as its base
         if isinstance(value, Ref):
             return {"node": value.name}
         if isinstance(value, PurePath):
             return str(value)
-        return self._of_torch(value) or self._of_python(value)
-
-    def _of_torch(self, value: Any) -> dict[str, Any] | None:
         if isinstance(value, torch.Tensor):
             return {"tensor": self._tensor(value)}
-        if isinstance(value, _SYMBOLIC):
+        if isinstance(value, SYMBOLIC):
             self.symbols |= saving.symbol_hints(value)
             return {"symbolic": [str(value.node.expr), self(size_hint(value))]}
-        if isinstance(value, (torch.dtype, torch.layout, torch.memory_format)):
-            return {"torch": str(value).removeprefix("torch.")}
-        if isinstance(value, torch.device):
-            return {"device": str(value)}
         if isinstance(value, torch._ops.HigherOrderOperator):
             return {"higher_order_op": value.name()}
-        if isinstance(value, torch._ops.OpOverload):
-            module = saving.defining_module(value)
-            try:
-                return {"op": [str(value), module and self.names.module(module)]}
-            except Unsavable:
-                return {"op": [str(value), None]}
-        if isinstance(value, torch._ops.OpOverloadPacket):
-            return {"op": [str(value), None]}
-        return None
+        if value is ...:
+            return {"import": "builtins:Ellipsis"}
+        if isinstance(value, tuple):
+            fields = getattr(value, "_fields", None)
+            return self._record(value, fields) if fields else self(tuple(value))
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            return self._record(value, [f.name for f in dataclasses.fields(value) if f.init])
+        if isinstance(value, types.SimpleNamespace):
+            return self._record(value, list(vars(value)))
+        return {"import": self.names.name(value)}
 
     def _tensor(self, value: torch.Tensor) -> dict[str, Any]:
         """What a tensor is like, and none of its numbers."""
@@ -77,26 +72,6 @@ class Encoder:
             "strides": self(list(value.stride())),
             "grad": ("leaf" if value.is_leaf else "computed") if value.requires_grad else None,
         }
-
-    def _of_python(self, value: Any) -> dict[str, Any]:
-        if isinstance(value, complex):
-            return {"complex": self([value.real, value.imag])}
-        if isinstance(value, slice):
-            return {"slice": self([value.start, value.stop, value.step])}
-        if value is ...:
-            return {"import": "builtins:Ellipsis"}
-        if isinstance(value, Mapping):
-            return {"dict": [self([key, item]) for key, item in value.items()]}
-        if isinstance(value, tuple) and hasattr(value, "_fields"):
-            return self._record(value, list(value._fields))
-        for tag, kind in _CONTAINERS.items():
-            if isinstance(value, kind):
-                return {tag: self(list(value))}
-        if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            return self._record(value, [f.name for f in dataclasses.fields(value) if f.init])
-        if isinstance(value, types.SimpleNamespace):
-            return self._record(value, list(vars(value)))
-        return {"import": self.names.name(value)}
 
     def _record(self, value: Any, fields: list[str]) -> dict[str, Any]:
         content = {name: self(getattr(value, name)) for name in fields}
@@ -121,31 +96,18 @@ class Decoder:
         self._symbols = {n: saving.new_symbol(self.mode, n, hint) for n, hint in symbols.items()}
 
     def __call__(self, saved: Any) -> Any:
-        if isinstance(saved, list):
-            return [self(item) for item in saved]
-        if not isinstance(saved, dict):
-            return saved
-        [(tag, content)] = saved.items()
-        if tag in _CONTAINERS:
-            return _CONTAINERS[tag](self(content))
         readers: dict[str, Callable[[Any], Any]] = {
             "node": Ref,
-            "float": float,
-            "device": torch.device,
             "import": self.importer,
             "higher_order_op": saving.higher_order_op,
             "op": self._op,
             "tensor": self._tensor,
             "symbolic": self._symbolic,
             "object": self._object,
-            "torch": lambda name: getattr(torch, name),
-            "complex": lambda parts: complex(*self(parts)),
-            "slice": lambda parts: slice(*self(parts)),
-            "dict": lambda pairs: dict(self(pairs)),
             "enum": lambda parts: self.importer(parts[0])[parts[1]],
             "record": lambda parts: self.importer(parts[0])(**self._fields(parts[1])),
         }
-        return readers[tag](content)
+        return decode(saved, readers)
 
     def _fields(self, saved: Mapping[str, Any]) -> dict[str, Any]:
         return {name: self(value) for name, value in saved.items()}

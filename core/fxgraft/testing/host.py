@@ -188,7 +188,7 @@ def _stop(*args: Any) -> None:
 
 
 def _watch(run: Any, stage: Stage, seen: dict[str, Sighting], *, stop: bool) -> None:
-    from fxgraft.inductor.dry_run import copy_graph
+    from fxgraft.graph.editor import copy_graph
 
     originals: dict[str, GraphModule] = {}
 

@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 
 from fxgraft.answers import Refuse
 from fxgraft.errors import PluginError
-from fxgraft.host.snapshot import Snapshot
+from fxgraft.graph.snapshot import Snapshot
 from fxgraft.regions import Region, RegionError, collapse, expand
 from fxgraft.testing.host import Host
 from fxgraft.testing.numbers import difference, tolerance_for
@@ -26,7 +26,7 @@ def check_regions(host: Host, fn: Callable[..., Any], *args: Any) -> list[Region
     it is.
     """
     __tracebackhide__ = True
-    from fxgraft.inductor.dry_run import copy_graph
+    from fxgraft.graph.editor import copy_graph
 
     if isinstance(fn, GraphModule):
         graphs = [(copy_graph(fn), list(args))]

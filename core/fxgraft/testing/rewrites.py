@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
-from torch.utils import _pytree as pytree
 
 from fxgraft.answers import Stage
+from fxgraft.graph import peak_bytes
 from fxgraft.report import Remark
 from fxgraft.testing.host import Host, Sighting
 from fxgraft.testing.numbers import difference, tolerance_for
@@ -53,7 +51,7 @@ def check_remat(
     graphs = seen.get("inference")
     if graphs is None or graphs.after is None:
         raise AssertionError("the step must run its own backward, and return detached results")
-    before, after = _peak_live_bytes(graphs.before), _peak_live_bytes(graphs.after)
+    before, after = (peak_bytes(gm.graph, fusion=False) for gm in (graphs.before, graphs.after))
     if after >= before:
         raise AssertionError(
             f"{host._subject} frees no memory: {after} bytes are live at the peak, and {before} "
@@ -108,30 +106,3 @@ def _against_eager(
     if problem := difference(actual, expected, tolerance):
         raise AssertionError(f"with {subject}, {problem}.{report}")
     return remarks, seen
-
-
-def _peak_live_bytes(gm: GraphModule) -> int:
-    """Each storage that an op makes lives until the last use of any view of it."""
-    from fxgraft.inductor.sizes import size_hint
-
-    nodes = list(gm.graph.nodes)
-    # By the graph's edges, since a copied node may share its original's fake storage.
-    owners: dict[Any, dict[int, tuple[int, int]]] = {}
-    sizes: dict[tuple[int, int], int] = {}
-    last_use: dict[tuple[int, int], int] = {}
-    for position, node in enumerate(nodes):
-        read = [pair for source in node.all_input_nodes for pair in owners[source].items()]
-        last_use |= {buffer: position for _, buffer in read}
-        owners[node], inherited = {}, dict(read)
-        for value in pytree.tree_leaves(node.meta.get("val")):
-            if torch.is_tensor(value) and value.layout == torch.strided:
-                storage = value.untyped_storage()
-                buffer = inherited.get(storage._cdata, (position, storage._cdata))
-                owners[node][storage._cdata] = buffer
-                if buffer[0] == position and node.op.startswith("call"):
-                    sizes[buffer] = size_hint(storage.nbytes()) or 0
-    steps = [0] * (len(nodes) + 1)
-    for buffer, size in sizes.items():
-        steps[buffer[0]] += size
-        steps[last_use.get(buffer, buffer[0]) + 1] -= size
-    return max(itertools.accumulate(steps))

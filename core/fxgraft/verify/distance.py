@@ -12,6 +12,7 @@ from torch import Tensor
 from fxgraft.inductor.eager import inner_tensors
 
 _BLOCK = 1 << 20
+_SIZE_OF_ZEROS = 1e-3
 _FLOOR = {8: 1e-9, 4: 5e-5}
 
 
@@ -27,6 +28,13 @@ class Distance(NamedTuple):
     expected: Any = None
     """With ``got``, the pair of elements whose error is the worst."""
     got: Any = None
+
+    def __str__(self) -> str:
+        got, expected = (
+            f"{x:.6g}" if isinstance(x, float) else x for x in (self.got, self.expected)
+        )
+        pair = f"{got} in place of {expected}"
+        return f"is off by up to {self.absolute:.3g} (relative error {self.worst:.3g}: {pair})"
 
 
 def distance(expected: Any, got: Any) -> Distance:
@@ -82,7 +90,7 @@ def _between(expected: Tensor, got: Tensor) -> Distance:
 def _errors(expected: Tensor, got: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
     """By blocks, since the result may be as large as the logits."""
     wide = torch.float64 if expected.itemsize == 8 else torch.float32
-    typical = _typical(expected, wide) if expected.is_floating_point() else 0.0
+    typical = typical_size(expected) or _SIZE_OF_ZEROS
     for start in range(0, len(got), _BLOCK):
         old, new = expected[start : start + _BLOCK], got[start : start + _BLOCK]
         a, b = old.to(wide), new.to(wide)
@@ -96,7 +104,11 @@ def _errors(expected: Tensor, got: Tensor) -> Iterator[tuple[int, Tensor, Tensor
         yield start, errors, relative.masked_fill(same, 0)
 
 
-def _typical(values: Tensor, wide: torch.dtype) -> float:
-    sizes = values[:: (len(values) // _BLOCK) | 1].to(wide).abs()
+def typical_size(values: Tensor) -> float:
+    """The median size of the elements that are not zero, which a mask of -1e9 does not move."""
+    if not (values.is_floating_point() or values.is_complex()):
+        return 0.0
+    sizes = values.detach().flatten()[:: (values.numel() // _BLOCK) | 1]
+    sizes = (sizes if sizes.itemsize >= 4 else sizes.float()).abs()
     sizes = sizes[(sizes > 0) & (sizes < 1e8)] if (sizes < 1e8).any() else sizes
-    return float(sizes.median()) if len(sizes) else 1e-3
+    return float(sizes.median()) if len(sizes) else 0.0

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from typing import Any
 
-from fxgraft.host.frozen import Call, Frozen
-from fxgraft.host.source import source_of
+from fxgraft.graph.frozen import Frozen, FrozenNode
+from fxgraft.graph.source import source_of
 from fxgraft.verify.distance import distance, floor
 from fxgraft.verify.rounding import replaced_calls
 
@@ -15,12 +15,14 @@ _PLAINLY = 8
 
 
 def first_divergence(
-    before: Frozen, after: Frozen, values: Callable[[Frozen, Collection[Call]], dict[Call, Any]]
+    before: Frozen,
+    after: Frozen,
+    values: Callable[[Frozen, Collection[FrozenNode]], dict[FrozenNode, Any]],
 ) -> str:
     """``values`` runs a graph and gives the results of some of its calls."""
     olds, news = ({call.name: call for call in graph.calls} for graph in (before, after))
     replaced = replaced_calls(before, after)
-    pairs: dict[Call, Call] = {}
+    pairs: dict[FrozenNode, FrozenNode] = {}
     for old in (call for call in before.calls if call in replaced and call.name in news):
         new = news[old.name]
         pairs[old] = new

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from fxgraft.host.frozen import Call, Frozen
+from fxgraft.graph.frozen import Frozen, FrozenNode
 from fxgraft.inductor import eager
 from fxgraft.verify.rounding import with_other_rounding
 from fxgraft.verify.samples import copy_of, generate
@@ -33,15 +33,15 @@ class Runner:
         inputs: list[Any],
         *,
         differentiate: bool,
-        shaken: Collection[Call] = (),
+        perturbed: Collection[FrozenNode] = (),
         seed: int = 0,
-        kept: dict[Call, Any] | None = None,
+        kept: dict[FrozenNode, Any] | None = None,
     ) -> Results:
-        """The ``shaken`` calls round otherwise than usual, in a way that ``seed`` picks.
+        """The ``perturbed`` calls round otherwise than usual, in a way that ``seed`` picks.
 
         ``kept`` gets a copy of the result of each call among its keys.
         """
-        function = self._function(graph, shaken, seed, kept or {})
+        function = self._function(graph, perturbed, seed, kept or {})
         calls = graph.placeholders
         given = list(map(copy_of, inputs))
         leaves: dict[str, Tensor] = {}
@@ -65,13 +65,17 @@ class Runner:
         return pytree.tree_map_only(Tensor, Tensor.detach, results)
 
     def _function(
-        self, graph: Frozen, shaken: Collection[Call], seed: int, kept: dict[Call, Any]
+        self,
+        graph: Frozen,
+        perturbed: Collection[FrozenNode],
+        seed: int,
+        kept: dict[FrozenNode, Any],
     ) -> Callable[..., Any]:
         generator = torch.Generator().manual_seed(seed)
 
-        def substitute(call: Call) -> Any:
+        def substitute(call: FrozenNode) -> Any:
             function = self._stand_ins(call)
-            if call in shaken:
+            if call in perturbed:
                 return with_other_rounding(call, function, generator)
 
             def keeping(*args: Any, **kwargs: Any) -> Any:

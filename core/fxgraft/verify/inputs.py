@@ -9,17 +9,16 @@ import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
 
+from fxgraft.graph.frozen import Frozen, FrozenNode, Ref
+from fxgraft.graph.sizes import SYMBOLIC, known_symbols, size_hint
 from fxgraft.host.context import Site
-from fxgraft.host.frozen import Call, Frozen, Ref
 from fxgraft.inductor.eager import captured_value, inner_tensors
-from fxgraft.inductor.sizes import known_symbols, size_hint
 from fxgraft.verify import samples
 from fxgraft.verify.standins import Uncheckable
 
 TRIALS = (0, 1)
 """The first has the user's numbers. The second varies what might hide a fault in the first."""
 
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _UPSTREAM = (-2.5, 0.25)  # many a wrong backward is right at 1
 _POSITIVE = {"mean": 1.0, "std": 0.25, "min": 0.5, "max": 1.5}  # for a root or a logarithm
 _UNKNOWN_SIZE = 4
@@ -76,7 +75,7 @@ class Inputs:
             values.append(value)
         return values
 
-    def _found(self, calls: list[Call], site: Site, trial: int) -> dict[str, Any]:
+    def _found(self, calls: list[FrozenNode], site: Site, trial: int) -> dict[str, Any]:
         if site.stage == "pre_grad":
             is_whole = len(calls) == len(self._captured)
             return {call.name: x for call, x in zip(calls, self._captured) if is_whole}
@@ -93,7 +92,7 @@ class Inputs:
         return {ref.name: value for ref, value in zip(names, outputs) if isinstance(ref, Ref)}
 
     def _profile(
-        self, call: Call, trial: int, limits: list[int], has_loss: bool
+        self, call: FrozenNode, trial: int, limits: list[int], has_loss: bool
     ) -> Mapping[str, float]:
         if _is_tangent(call):
             if call.value.dim() == 0:
@@ -110,7 +109,7 @@ class Inputs:
         return {"min": 1, "max": 3} if trial and call.value.is_cpu else {}
 
 
-def _is_tangent(call: Call) -> bool:
+def _is_tangent(call: FrozenNode) -> bool:
     is_named = str(call.target).startswith("tangents") and "token" not in str(call.target)
     return is_named and torch.is_tensor(call.value)
 
@@ -136,9 +135,9 @@ class _Sizes:
                 return False
             kinds = [(t.dtype, t.device, t.dim()) for t in (like, value)]
             return kinds[0] == kinds[1] and all(map(self.fit, like.shape, value.shape))
-        if value is None or isinstance(value, _SYMBOLIC):
+        if value is None or isinstance(value, SYMBOLIC):
             return False
-        if isinstance(like, _SYMBOLIC):
+        if isinstance(like, SYMBOLIC):
             if not isinstance(value, (int, float)):
                 return False
             if like.node.expr.is_Symbol and size_hint(like) is None:
@@ -149,7 +148,7 @@ class _Sizes:
     def of(self, value: Any) -> Any:
         if isinstance(value, (list, tuple)):
             return [self.of(item) for item in value]
-        if not isinstance(value, _SYMBOLIC):
+        if not isinstance(value, SYMBOLIC):
             return value
         if (hint := size_hint(value)) is not None:
             return hint

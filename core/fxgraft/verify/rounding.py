@@ -1,7 +1,7 @@
 """Measures how much a change may move the results by rounding alone.
 
 A rewrite may round differently in the ops that it replaces, and nowhere else. So the old graph
-runs again with the last bits of just those ops' operands and results shaken. How far each result
+runs again with the last bits of just those ops' operands and results perturbed. How far each result
 then moves takes in cancellation, 16-bit types and all that later ops amplify.
 """
 
@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from fxgraft.host.frozen import Call, Frozen
+from fxgraft.graph.calls import bare_name
+from fxgraft.graph.frozen import Frozen, FrozenNode
 from fxgraft.verify.samples import is_plain
-from fxgraft.verify.standins import op_name
 
 # These round nothing, and a graph may rely on that, as in ``x == x.amax()``.
 _EXACT_OPS = """
@@ -26,7 +26,7 @@ _EXACT_OPS = """
     scalar_tensor scatter select_scatter sign slice_scatter sort stack topk trunc where
 """
 _EXACT = set(_EXACT_OPS.split())
-_SHAKE = {
+_PERTURBATION = {
     torch.float64: 2.0**-46,
     torch.float32: 2.0**-18,  # 32 units in the last place: a long sum errs by more than one
     torch.float16: 2.0**-10,
@@ -34,7 +34,7 @@ _SHAKE = {
 }
 
 
-def replaced_calls(before: Frozen, after: Frozen) -> set[Call]:
+def replaced_calls(before: Frozen, after: Frozen) -> set[FrozenNode]:
     """The calls of ``before`` that ``after`` does not make in the same way."""
     now = {call.name: call for call in after.calls}
     found = {c for c in before.calls if c.name not in now or not c.same_as(now[c.name])}
@@ -45,40 +45,42 @@ def replaced_calls(before: Frozen, after: Frozen) -> set[Call]:
 
 
 def with_other_rounding(
-    call: Call, function: Callable[..., Any], generator: torch.Generator
+    call: FrozenNode, function: Callable[..., Any], generator: torch.Generator
 ) -> Callable[..., Any]:
-    name, schema = op_name(call), getattr(call.target, "_schema", None)
+    name, schema = bare_name(call.target), getattr(call.target, "_schema", None)
     aliases = schema is not None and any(a.alias_info for a in schema.arguments)
     if name in _EXACT or name.endswith("_") or aliases or not _has_floats(call.value):
         return function
     # Another kind of call may write to its operands, so it must get the very ones.
-    shakes_operands = schema is not None and name not in ("_to_copy", "convert_element_type")
+    perturbs_operands = schema is not None and name not in ("_to_copy", "convert_element_type")
 
-    def shake(tensor: Tensor) -> Tensor:
-        if is_plain(tensor) and tensor.dtype in _SHAKE and 0 not in tensor.stride():
+    def perturb(tensor: Tensor) -> Tensor:
+        if is_plain(tensor) and tensor.dtype in _PERTURBATION and 0 not in tensor.stride():
             noise = torch.rand(tensor.shape, generator=generator).to(tensor.device)
             steps = tensor.data * noise.sub_(0.5).mul_(2 * _amplitude(tensor))
             tensor.data.add_(steps.nan_to_num_(0, 0, 0))  # an infinity stays one
         return tensor
 
-    def shaken(*args: Any, **kwargs: Any) -> Any:
-        if shakes_operands:
-            args = pytree.tree_map_only(_has_floats, lambda t: shake(t.clone()), args)
+    def perturbed(*args: Any, **kwargs: Any) -> Any:
+        if perturbs_operands:
+            args = pytree.tree_map_only(_has_floats, lambda t: perturb(t.clone()), args)
         result = function(*args, **kwargs)
         given = {t.untyped_storage().data_ptr() for t in pytree.tree_leaves(args) if is_plain(t)}
         for tensor in filter(is_plain, pytree.tree_leaves(result)):
             if tensor.untyped_storage().data_ptr() not in given:
-                shake(tensor)
+                perturb(tensor)
         return result
 
-    return shaken
+    return perturbed
 
 
 def _has_floats(value: Any) -> bool:
-    return any(is_plain(t) and t.dtype in _SHAKE for t in pytree.tree_leaves(value))
+    return any(is_plain(t) and t.dtype in _PERTURBATION for t in pytree.tree_leaves(value))
 
 
 def _amplitude(tensor: Tensor) -> float:
     # Both ways to ask for TF32 show in this setting. Reading allow_tf32 raises after the newer way.
     is_tf32 = tensor.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return _SHAKE[torch.float16 if is_tf32 and tensor.dtype == torch.float32 else tensor.dtype]
+    return _PERTURBATION[
+        torch.float16 if is_tf32 and tensor.dtype == torch.float32 else tensor.dtype
+    ]

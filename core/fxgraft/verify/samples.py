@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxgraft.host.frozen import Call, Frozen, Ref
+from fxgraft.graph.calls import bare_name
+from fxgraft.graph.frozen import Frozen, FrozenNode, Ref
+from fxgraft.graph.sizes import size_hint
 from fxgraft.inductor.eager import is_subclass
-from fxgraft.inductor.sizes import size_hint
-from fxgraft.verify.standins import op_name
 
 _KEEP_INDICES = {"view", "reshape", "unsqueeze", "squeeze", "expand", "permute", "slice", "clone"}
 _KEEP_INDICES |= {"where", "convert_element_type", "_to_copy", "select", "alias"}
@@ -105,7 +105,9 @@ def generate(
 
 def known_scalars(graph: Frozen) -> dict[str, Any]:
     """Dynamo passes a Python number as a tensor, and a pass may rely on a guard on its value."""
-    reads = (call for call in graph.calls if op_name(call) in ("item", "_local_scalar_dense"))
+    reads = (
+        call for call in graph.calls if bare_name(call.target) in ("item", "_local_scalar_dense")
+    )
     found = {call.inputs()[0]: size_hint(call.value) for call in reads}
     return {name: number for name, number in found.items() if number is not None}
 
@@ -115,7 +117,7 @@ def index_limits(graph: Frozen) -> dict[str, Any]:
     calls = {call.name: call for call in graph.calls}
     limits: dict[str, list[Any]] = {}
     for call in reversed(graph.calls):
-        if op_name(call) in _KEEP_INDICES and call.name in limits:
+        if bare_name(call.target) in _KEEP_INDICES and call.name in limits:
             for name in call.inputs():
                 limits.setdefault(name, []).extend(limits[call.name])
         for index, dim in _indices(call):
@@ -125,8 +127,8 @@ def index_limits(graph: Frozen) -> dict[str, Any]:
     return limits
 
 
-def _indices(call: Call) -> list[tuple[Any, int]]:
-    args, name = call.args, op_name(call)
+def _indices(call: FrozenNode) -> list[tuple[Any, int]]:
+    args, name = call.args, bare_name(call.target)
     if not isinstance(call.target, torch._ops.OpOverload) or len(args) < 2:
         return []
     if name == "embedding":

@@ -11,12 +11,11 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from fxgraft.errors import PluginError
-from fxgraft.host.frozen import Call, Frozen
+from fxgraft.graph.calls import bare_name, is_lowering
+from fxgraft.graph.collectives import COMMUNICATION, FUNCTIONAL_COLLECTIVES, ranks_in
+from fxgraft.graph.frozen import Frozen, FrozenNode
 from fxgraft.inductor.eager import SEEDED_DRAWS, compile_lowering, is_subclass
-from fxgraft.inductor.effects import COMMUNICATION, FUNCTIONAL_COLLECTIVES
-from fxgraft.inductor.nodes import ranks_in
 
-_COMMUNICATING = (*COMMUNICATION, "fsdp")
 _TORCH = ("aten", "prims", "mkldnn", "mkl", "onednn", "inductor", "profiler", "higher_order")
 _EFFECTS = ("with_effects", "call_torchbind", "print", "_print", "resize_storage_bytes_")
 _UNINITIALISED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty")
@@ -26,11 +25,6 @@ class Uncheckable(Exception):
     """A change can be shown neither right nor wrong. The message says why."""
 
 
-def op_name(call: Call) -> str:
-    """``"sum"`` for ``aten.sum.dim_IntList``, ``torch.sum`` and the method alike."""
-    return str(getattr(call.target, "__name__", call.target)).partition(".")[0]
-
-
 def _namespace(target: Any) -> str:
     qualified = getattr(target, "_qualified_op_name", "").partition("::")[0]
     return getattr(target, "namespace", qualified)
@@ -38,9 +32,11 @@ def _namespace(target: Any) -> str:
 
 def collectives(graph: Frozen) -> list[str]:
     """What the graph sends and receives, in order."""
-    found = (c for c in graph.walk() if _namespace(c.target) in _COMMUNICATING)
+    found = (c for c in graph.walk() if _namespace(c.target) in COMMUNICATION)
     return [
-        f"{c.target} {getattr(c.value, 'shape', '')}" for c in found if "wait" not in op_name(c)
+        f"{c.target} {getattr(c.value, 'shape', '')}"
+        for c in found
+        if "wait" not in bare_name(c.target)
     ]
 
 
@@ -54,9 +50,9 @@ def opaque_code(graph: Frozen) -> str | None:
         wrapped = [arg for arg in call.args if isinstance(arg, torch._ops.OperatorBase)]
         for target in [call.target, *wrapped] if call.op == "call_function" else ():
             if namespace := _namespace(target):
-                if namespace not in _TORCH + _COMMUNICATING and not namespace.startswith("fxgraft"):
+                if namespace not in _TORCH + COMMUNICATION and not namespace.startswith("fxgraft"):
                     return f"the custom op {target}"
-            elif not _is_lowering(target) and not _is_plain_function(target):
+            elif not is_lowering(target) and not _is_plain_function(target):
                 return f"the function {getattr(target, '__name__', target)}"
     return None
 
@@ -68,26 +64,22 @@ def _is_plain_function(target: Any) -> bool:
     return module.partition(".")[0] in ("torch", "_operator", "math", "builtins")
 
 
-def _is_lowering(target: Any) -> bool:
-    return bool(getattr(target, "_inductor_lowering_function", False))
-
-
 class StandIns:
     """Gives the function to run for each call. It keeps the lowerings that it has compiled."""
 
     def __init__(self) -> None:
         self._compiled: dict[Any, Callable[[list[Any]], Any]] = {}
 
-    def __call__(self, call: Call) -> Callable[..., Any]:
-        target, name, namespace = call.target, op_name(call), _namespace(call.target)
+    def __call__(self, call: FrozenNode) -> Callable[..., Any]:
+        target, name, namespace = call.target, bare_name(call.target), _namespace(call.target)
         if call.op == "call_method":
             return lambda value, *args, **kwargs: getattr(value, target)(*args, **kwargs)
-        if _is_lowering(target):
+        if is_lowering(target):
             return _nothing if call.value is None else self._lowering(target)
-        if namespace in _COMMUNICATING:
+        if namespace in COMMUNICATION:
             return _collective(namespace, name)
         for op in call.args:
-            if _namespace(op) in _COMMUNICATING:
+            if _namespace(op) in COMMUNICATION:
                 raise Uncheckable(f"the graph holds the collective {op}, which has no stand-in")
         if namespace in _TORCH and name in _EFFECTS:
             raise Uncheckable(f"the graph holds {name}, whose side effect must not be repeated")

@@ -14,8 +14,8 @@ import torch.distributed as dist
 from torch.fx import GraphModule
 
 from fxgraft.errors import FxgraftError
+from fxgraft.graph.frozen import Freezer, Frozen, FrozenNode
 from fxgraft.host.context import Site
-from fxgraft.host.frozen import Call, Freezer, Frozen
 from fxgraft.inductor.eager import real_tensors
 from fxgraft.inductor.fake_kernels import PromiseWatch
 from fxgraft.verify.distance import Distance, distance, floor, has_numbers
@@ -27,7 +27,7 @@ from fxgraft.verify.samples import profile_of
 from fxgraft.verify.standins import Uncheckable, collectives, opaque_code
 
 _TORCH_OPS = ("aten", "prims")
-_SHAKES = 3
+_PERTURBED_RUNS = 3
 _MARGIN = 4
 """How many times the effect of rounding an error must be, to count."""
 
@@ -128,15 +128,15 @@ class _Trial:
         differentiate = self._site.stage == "pre_grad"
         return self._runner.results(graph, self._inputs, differentiate=differentiate, **how)
 
-    def _run_old(self, **shaking: Any) -> Results:
+    def _run_old(self, **perturbation: Any) -> Results:
         try:
-            return self._run(self._before, **shaking)
+            return self._run(self._before, **perturbation)
         except Uncheckable:
             raise
         except Exception as error:
             raise Uncheckable(f"the graph before it raised {_brief(error)}") from error
 
-    def _values(self, graph: Frozen, calls: Collection[Call]) -> dict[Call, Any]:
+    def _values(self, graph: Frozen, calls: Collection[FrozenNode]) -> dict[FrozenNode, Any]:
         kept = dict.fromkeys(calls)
         self._run(graph, kept=kept)
         return {call: value for call, value in kept.items() if value is not None}
@@ -181,10 +181,10 @@ class _Trial:
         return watch.broken
 
     def _beyond_rounding(self, after: Frozen, errors: dict[str, Distance]) -> Mismatch | None:
-        shaken = replaced_calls(self._before, after)
+        perturbed = replaced_calls(self._before, after)
         worst, mean = dict.fromkeys(errors, 0.0), dict.fromkeys(errors, 0.0)
-        for seed in range(_SHAKES):
-            results = self._run_old(shaken=shaken, seed=seed)
+        for seed in range(_PERTURBED_RUNS):
+            results = self._run_old(perturbed=perturbed, seed=seed)
             for name, noise in self._distances(results, errors).items():
                 worst[name], mean[name] = max(worst[name], noise.worst), max(mean[name], noise.mean)
             del results
@@ -217,9 +217,7 @@ class _Trial:
         name, error = wrong[0], errors[wrong[0]]
         others = f"; {len(wrong)} results differ in all" if len(wrong) > 1 else ""
         return Mismatch(
-            f"verify found that {name} is off by up to {error.absolute:.3g} (relative error "
-            f"{error.worst:.3g}: {_number(error.got)} in place of {_number(error.expected)})"
-            + others,
+            f"verify found that {name} {error}{others}",
             result=name,
             absolute_error=min(error.absolute, 1e308),
             relative_error=min(error.worst, 1e308),
@@ -246,10 +244,6 @@ class _Trial:
         pairs = zip(self._before.placeholders, map(profile_of, self._inputs))
         mismatch.profiles = {call.name: profile for call, profile in pairs if profile}
         return mismatch
-
-
-def _number(value: Any) -> str:
-    return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
 def _brief(error: BaseException) -> str:

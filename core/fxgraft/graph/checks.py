@@ -2,27 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.fx import Node, map_arg
 from torch.utils import _pytree as pytree
 
-from fxgraft.host.snapshot import Snapshot
-from fxgraft.inductor.backward_trial import require_backward
-from fxgraft.inductor.decomposing import decompose
-from fxgraft.inductor.fakes import BadGraph, recompute, same_size, summary
+from fxgraft.graph.fakes import BadGraph, interchangeable, recompute
+from fxgraft.graph.snapshot import Snapshot
+from fxgraft.graph.values import summary
 
 
-def check(before: Snapshot, stage: str) -> None:
+def check(before: Snapshot, admit: Callable[[list[Node]], bool]) -> None:
     """Raise BadGraph if the edited graph cannot stand in for the old one.
 
-    On success every node has fresh metadata, so a pass need not write any, and is one that the
-    rest of the compile can take.
+    On success every node has fresh metadata, so a pass need not write any. ``admit`` is shown the
+    calls of ops that the graph did not have, and returns whether it replaced any.
     """
     for child in before.children:
         if child.changed() and child.gm in before.gm.children():
-            check(child, stage)
+            check(child, admit)
     graph = before.gm.graph
     try:
         graph.lint()
@@ -44,11 +44,9 @@ def check(before: Snapshot, stage: str) -> None:
     edited = before.edited()
     recompute(before.gm, trusted, set(edited))
     known = {state.target for state in before.nodes.values()}
-    if foreign := [n for n in edited if n.op.startswith("call") and _is_foreign(n, known)]:
-        if stage == "pre_grad":
-            require_backward(foreign)
-        elif decompose(foreign, stage):
-            recompute(before.gm, trusted, set(before.edited()))
+    foreign = [node for node in edited if node.op.startswith("call") and _is_foreign(node, known)]
+    if foreign and admit(foreign):
+        recompute(before.gm, trusted, set(before.edited()))
 
     old_output = next(state for state in reversed(before.nodes.values()) if state.op == "output")
     old = pytree.tree_leaves(map_arg(old_output.args, lambda n: trusted.get(n, _UNKNOWN)))
@@ -60,7 +58,7 @@ def check(before: Snapshot, stage: str) -> None:
     for index, (was, output) in enumerate(zip(old, new)):
         node = output if isinstance(output, Node) else None
         now = output if node is None else node.meta.get("val", _UNKNOWN)
-        if was is not _UNKNOWN and not _interchangeable(was, now):
+        if was is not _UNKNOWN and not interchangeable(was, now):
             raise BadGraph(f"output {index} changed from {summary(was)} to {summary(now)}", node)
     nodes[-1].meta = old_output.meta | nodes[-1].meta
 
@@ -75,12 +73,3 @@ def _is_foreign(node: Node, known: set[Any]) -> bool:
 
 def _known(state: Any) -> bool:
     return "val" in state.meta
-
-
-def _interchangeable(old: Any, new: Any) -> bool:
-    if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor):
-        same_kind = (old.dtype, old.device) == (new.dtype, new.device)
-        return same_kind and same_size(old.shape, new.shape)
-    if isinstance(old, (int, torch.SymInt)) and isinstance(new, (int, torch.SymInt)):
-        return same_size([old], [new])
-    return type(old) is type(new)

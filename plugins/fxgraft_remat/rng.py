@@ -15,32 +15,45 @@ import torch
 from torch.fx import Graph, Node
 
 import fxgraft
+from fxgraft.graph import (
+    Effect,
+    arguments,
+    effect_of,
+    evaluate,
+    inner_nodes,
+    is_view,
+    nbytes,
+    tensors,
+)
 from fxgraft.inductor import draws
-from fxgraft.inductor.fakes import evaluate
-from fxgraft_remat import nodes, places, replay
+from fxgraft_remat import places, replay
 
 aten = torch.ops.aten
 # About the size of the CPU generator's state. A smaller draw is cheaper to keep than to replay.
 _STATE_BYTES = 5056
 
 
+def is_random(node: Node) -> bool:
+    return Effect.RANDOM in effect_of(node)
+
+
 def forbid(node: Node) -> None:
     """Raise if ``node`` is known to draw."""
-    for draw in filter(nodes.is_random, (node, *nodes.inner_nodes(node))):
+    for draw in filter(is_random, (*inner_nodes(node), node)):
         raise fxgraft.CompileError(
             f"remat: the random op {draw.target} is in a recomputed region, which remat.strict "
             "does not allow. Move it out of the checkpoint, save it by a selective-checkpoint "
-            f"policy, or turn remat.strict off to replay its draw.{nodes.location(node)}"
+            f"policy, or turn remat.strict off to replay its draw.{places.in_model(node)}"
         )
 
 
 def _may_draw(node: Node) -> bool:
-    return nodes.is_random(node) or (draws.is_opaque(node.target) and not nodes.is_view(node))
+    return is_random(node) or (draws.is_opaque(node.target) and not is_view(node))
 
 
 def obstacle(node: Node) -> str | None:
     """Why a draw that ``node`` may make cannot be repeated."""
-    if any(map(_may_draw, nodes.inner_nodes(node))):
+    if any(map(_may_draw, inner_nodes(node))):
         return "it may draw random numbers inside a subgraph"
     if not _may_draw(node) or draws.will_be_seeded(node):
         return None
@@ -55,7 +68,7 @@ def is_shared(node: Node) -> bool:
     """Whether the backward reads this recomputed draw itself, rather than a copy."""
     if draws.will_be_seeded(node):
         return True  # until ``redraw``, since it has no seed yet
-    return nodes.is_random(node) and nodes.size(node) <= _STATE_BYTES
+    return is_random(node) and nbytes(node) <= _STATE_BYTES
 
 
 def split_dropouts(graph: Graph, recomputed: set[Node]) -> None:
@@ -64,8 +77,8 @@ def split_dropouts(graph: Graph, recomputed: set[Node]) -> None:
     The op holds two temporaries as large as its input, and replaying it would exceed eager's peak.
     """
     for node in graph.find_nodes(op="call_function", target=aten.native_dropout.default):
-        x, p, _ = nodes.arguments(node).values()
-        if node not in recomputed or not nodes.is_random(node) or is_shared(node):
+        x, p, _ = arguments(node).values()
+        if node not in recomputed or not is_random(node) or is_shared(node):
             continue
         if not (draws.masks_in_order(x.meta["val"]) and isinstance(p, float) and 0 < p < 1):
             continue
@@ -91,7 +104,7 @@ def repeat(copies: Mapping[Node, Sequence[Node]]) -> None:
     for node, its_copies in copies.items():
         if not _may_draw(node):
             continue
-        results, generators = len(nodes.tensors(node)), len(replay.generators(node))
+        results, generators = len(tensors(node)), len(replay.generators(node))
         recorded = _wrap(node, replay.RECORD)
         with node.graph.inserting_before(recorded.next):
             states = [

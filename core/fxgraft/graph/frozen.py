@@ -11,7 +11,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.node import map_aggregate
 
-from fxgraft.host.snapshot import NodeState, Snapshot
+from fxgraft.graph.snapshot import NodeState, Snapshot
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Ref:
 
 
 @dataclass(eq=False)
-class Call:
+class FrozenNode:
     name: str
     op: str
     target: Any
@@ -39,7 +39,7 @@ class Call:
         fill((self.args, self.kwargs), names.append)
         return names
 
-    def same_as(self, other: Call) -> bool:
+    def same_as(self, other: FrozenNode) -> bool:
         # By text, since == on symbolic sizes would add guards.
         return self is other or (
             (self.op, self.target) == (other.op, other.target)
@@ -49,25 +49,25 @@ class Call:
 
 @dataclass(eq=False)
 class Frozen:
-    calls: list[Call]
+    calls: list[FrozenNode]
     members: dict[str, Any]
     """What ``get_attr`` and ``call_module`` name. The body of a higher-order op is a Frozen."""
 
     @property
-    def placeholders(self) -> list[Call]:
+    def placeholders(self) -> list[FrozenNode]:
         return [call for call in self.calls if call.op == "placeholder"]
 
     def bodies(self) -> dict[str, Frozen]:
         return {name: body for name, body in self.members.items() if isinstance(body, Frozen)}
 
-    def walk(self) -> Iterator[Call]:
+    def walk(self) -> Iterator[FrozenNode]:
         """Every call, those in bodies too."""
         for body in self.bodies().values():
             yield from body.walk()
         yield from self.calls
 
-    def thaw(self, substitute: Callable[[Call], Any] | None = None) -> GraphModule:
-        """A new module, with no metadata. ``substitute`` gives the function that a call calls."""
+    def thaw(self, substitute: Callable[[FrozenNode], Any] | None = None) -> GraphModule:
+        """A new module. ``substitute`` gives each call's function; it then has no metadata."""
         graph, members = Graph(), dict(self.members)
         members |= {name: body.thaw(substitute) for name, body in self.bodies().items()}
         nodes: dict[str, Node] = {}
@@ -79,6 +79,8 @@ class Frozen:
             elif op in ("call_function", "call_method") and substitute is not None:
                 op, target = "call_function", substitute(call)
             nodes[call.name] = graph.create_node(op, target, args, dict(kwargs), call.name)
+            if substitute is None:
+                nodes[call.name].meta = dict(call.meta)
         return GraphModule(members or torch.nn.Module(), graph)
 
 
@@ -91,7 +93,7 @@ class Freezer:
     """Freezes the states of one graph. They share the calls that they have in common."""
 
     def __init__(self) -> None:
-        self._known: dict[Node, tuple[NodeState, Call]] = {}
+        self._known: dict[Node, tuple[NodeState, FrozenNode]] = {}
 
     def __call__(self, gm: GraphModule) -> Frozen:
         calls = []
@@ -115,13 +117,13 @@ def freeze_snapshot(snapshot: Snapshot) -> Frozen:
     return Frozen(calls, _members(snapshot.gm, calls, body))
 
 
-def _call(state: NodeState, refer: Callable[[Node], Any]) -> Call:
+def _call(state: NodeState, refer: Callable[[Node], Any]) -> FrozenNode:
     args, kwargs = map_arg((state.args, state.kwargs), refer)
-    return Call(state.name, state.op, state.target, args, kwargs, state.meta)
+    return FrozenNode(state.name, state.op, state.target, args, kwargs, state.meta)
 
 
 def _members(
-    gm: GraphModule, calls: list[Call], freeze: Callable[[GraphModule], Frozen]
+    gm: GraphModule, calls: list[FrozenNode], freeze: Callable[[GraphModule], Frozen]
 ) -> dict[str, Any]:
     names = dict.fromkeys(c.target for c in calls if c.op in ("get_attr", "call_module"))
     members = {name: operator.attrgetter(name)(gm) for name in names}

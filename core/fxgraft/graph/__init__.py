@@ -1,0 +1,87 @@
+"""Analyses and editing of FX graphs, for any pass. docs/api.md describes each name.
+
+Nothing here adds a shape guard, and nothing loads Inductor.
+"""
+
+from fxgraft.graph.aliasing import (
+    aliased,
+    is_view,
+    owners,
+    readers,
+    reads_only_sizes,
+    views_of,
+    written,
+)
+from fxgraft.graph.calls import arguments, operands, packet
+from fxgraft.graph.codec import decode, encode
+from fxgraft.graph.collectives import awaited, collective_kind, group_size
+from fxgraft.graph.editor import Editor
+from fxgraft.graph.effects import Effect, effect_of, inner_nodes
+from fxgraft.graph.facts import (
+    flops,
+    is_backward,
+    is_call,
+    is_pointwise,
+    is_tangent,
+    launches_kernel,
+    learns_a_size,
+)
+from fxgraft.graph.fakes import BadGraph, evaluate
+from fxgraft.graph.memory import Buffer, buffers_used, live_bytes, peak_bytes
+from fxgraft.graph.order import arrange, ordering_edges, restore_order
+from fxgraft.graph.sizes import guess_size, same_size, size_hint, size_key
+from fxgraft.graph.source import source_of
+from fxgraft.graph.traversal import closure, stable_order
+from fxgraft.graph.values import is_tensor, nbytes, numel, shape, tensors, unpacked, value
+
+__all__ = [
+    "BadGraph",
+    "Buffer",
+    "Editor",
+    "Effect",
+    "aliased",
+    "arguments",
+    "arrange",
+    "awaited",
+    "buffers_used",
+    "closure",
+    "collective_kind",
+    "decode",
+    "effect_of",
+    "encode",
+    "evaluate",
+    "flops",
+    "group_size",
+    "guess_size",
+    "inner_nodes",
+    "is_backward",
+    "is_call",
+    "is_pointwise",
+    "is_tangent",
+    "is_tensor",
+    "is_view",
+    "launches_kernel",
+    "learns_a_size",
+    "live_bytes",
+    "nbytes",
+    "numel",
+    "operands",
+    "ordering_edges",
+    "owners",
+    "packet",
+    "peak_bytes",
+    "readers",
+    "reads_only_sizes",
+    "restore_order",
+    "same_size",
+    "shape",
+    "size_hint",
+    "size_key",
+    "source_of",
+    "stable_order",
+    "tensors",
+    "unpacked",
+    "value",
+    "views_of",
+    "written",
+]
