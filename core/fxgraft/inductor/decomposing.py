@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch._ops import HigherOrderOperator, OpOverload
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from fxgraft.graph.calls import is_lowering
 from fxgraft.graph.editor import inherit_meta, inline
@@ -20,6 +20,7 @@ from fxgraft.inductor.draws import NEED_A_SEED
 def decompose(nodes: Sequence[Node], stage: str) -> bool:
     """Decompose those of ``nodes`` that need it, and return whether there were any."""
     graph: Any = nodes[0].graph
+    earlier = _unseeded(graph) - set(nodes)
     pending = [node for node in nodes if _needs_decomposing(node)]
     for node in pending:
         try:
@@ -28,14 +29,17 @@ def decompose(nodes: Sequence[Node], stage: str) -> bool:
             reason = str(error).partition("\n")[0]
             raise BadGraph(f"{node.target} cannot be traced to ATen ops: {reason}", node) from error
     # Inductor gives random ops their seeds right after the joint stage, and lowers none without.
-    unseeded = (graph.find_nodes(op="call_function", target=op) for op in NEED_A_SEED)
-    if stage != "joint" and any(unseeded):
+    if stage != "joint" and _unseeded(graph) - earlier:
         from torch._inductor.fx_passes.replace_random import replace_random_passes
         from torch._inductor.virtualized import V
 
         with V.set_fake_mode(fake_mode_of(node.meta.get("val") for node in graph.nodes)):
             return bool(replace_random_passes(graph.owning_module) or pending)
     return bool(pending)
+
+
+def _unseeded(graph: Graph) -> set[Node]:
+    return {node for op in NEED_A_SEED for node in graph.find_nodes(op="call_function", target=op)}
 
 
 def _needs_decomposing(node: Node) -> bool:
