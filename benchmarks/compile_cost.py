@@ -94,10 +94,10 @@ def run_time() -> None:
 def host_time() -> None:
     """The time in the stages and in the cache key, with every built-in on."""
     from fxgraft import testing
-    from fxgraft.host.host import Host
+    from fxgraft.backend.assembly import StandardHost as Host
+    from fxgraft.backend.dry_run import DryRun
+    from fxgraft.backend.key import cache_key
     from fxgraft.host.pipeline import Pipeline
-    from fxgraft.inductor.dry_run import DryRun
-    from fxgraft.inductor.key import cache_key
 
     spent = []
     gc.disable()  # or a collection of torch's garbage lands in whichever pass is running

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch._inductor.decomposition import select_decomp_table
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fxgraft.host.context import Site
-from fxgraft.host.host import Host
+from fxgraft.backend.assembly import StandardHost as Host
+from fxgraft.host.instruments import Site
 from fxgraft.host.pipeline import Pipeline
 from fxgraft.measure import MIB
 

@@ -22,8 +22,8 @@ from torch._subclasses import FakeTensorMode
 from torch.fx import Graph, GraphModule
 
 import fxgraft
-from fxgraft.host.context import Site
-from fxgraft.host.host import Host
+from fxgraft.backend.assembly import StandardHost as Host
+from fxgraft.host.instruments import Site
 from fxgraft.host.pipeline import Pipeline
 
 aten = torch.ops.aten

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from fxgraft.reproducers.imports import Importer
 from support import surface
 
 RELEASES = {
@@ -39,6 +40,13 @@ def test_each_name_is_still_public_and_takes_what_it_took(release):
         assert set(old.get("bases", ())) <= set(new.get("bases", ())), name
         for member, parameters in old.get("members", {}).items():
             assert accepts_every_old_call(new["members"][member], parameters), (name, member)
+
+
+@each_release
+def test_a_reproducer_finds_each_name_where_it_saved_it(release):
+    find = Importer({"files": {}, "path": [], "script_line": 0})
+    for name, old in release["names"].items():
+        assert find(old.get("saved_as", name)) is pkgutil.resolve_name(name), name
 
 
 @each_release

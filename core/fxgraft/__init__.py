@@ -3,11 +3,10 @@
 Importing this package discovers nothing, patches nothing and does not load Inductor.
 """
 
-from fxgraft.answers import Answer, Pass, Refuse, Scale, Split
+from fxgraft.answers import Pass, Refuse, Scale, Split
+from fxgraft.context import Answer, Context
 from fxgraft.errors import CompileError, FxgraftError, OptionError, PluginError, PluginWarning
-from fxgraft.hookspecs import hookimpl
-from fxgraft.host.context import Context
-from fxgraft.host.values import Bytes
+from fxgraft.hookspecs import hookimpl, hookspec
 from fxgraft.patterns import (
     Arg,
     CallFunction,
@@ -20,6 +19,7 @@ from fxgraft.patterns import (
     Replacement,
 )
 from fxgraft.report import Remark, Report, record
+from fxgraft.values import Bytes
 
 __all__ = [
     "Answer",
@@ -46,5 +46,6 @@ __all__ = [
     "Scale",
     "Split",
     "hookimpl",
+    "hookspec",
     "record",
 ]

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import Literal, get_args
 
+from torch.fx import GraphModule, Node
+
+from fxgraft.context import Context
 from fxgraft.errors import PluginError, suggest
-
-if TYPE_CHECKING:
-    from torch.fx import GraphModule, Node
-
-    from fxgraft.host.context import Context
 
 Stage = Literal["pre_grad", "joint", "post_grad", "schedule"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
@@ -54,14 +52,6 @@ class Refuse:
     """A final "no": later plugins are not asked, and the reason becomes a "declined" remark."""
 
     reason: str
-
-
-@dataclass(frozen=True)
-class Answer:
-    """What ``ctx.ask`` returns: the first answer to a hook, and the plugin that gave it."""
-
-    value: Any
-    plugin: str
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from torch.utils.checkpoint import CheckpointPolicy
 
     from fxgraft.answers import Pass, Refuse, Scale, Split
-    from fxgraft.host.context import Context
-    from fxgraft.patterns import Lowering, Replacement
+    from fxgraft.context import Context
+    from fxgraft.patterns import Lowering, PatternSet, Replacement
     from fxgraft.regions import Region
     from fxgraft.report import Remark
     from fxgraft.wrappers import Source, Spec
@@ -34,6 +34,14 @@ def plugin_options() -> type:
     """Return a frozen dataclass whose fields, all with defaults, are this plugin's options.
 
     Users set them as ``"<plugin>.<field>"``, and the plugin reads them from ``ctx.options``.
+    """
+
+
+@hookspec
+def plugin_hooks() -> Any:
+    """Return a module or a class whose functions, marked ``@fxgraft.hookspec``, are new hooks.
+
+    Any plugin may then implement them, and any pass may put them to ``ctx.ask`` or ``ctx.ask_all``.
     """
 
 
@@ -101,13 +109,21 @@ def detect_regions(gm: GraphModule, ctx: Context) -> Sequence[Region] | Refuse |
     """
 
 
+@hookspec
+def pattern_sets(options: Any) -> Sequence[PatternSet]:
+    """Return the sets of rules that this plugin matches with.
+
+    They are tried in this order, unless the plugin implements ``match_pattern`` to do that itself.
+    """
+
+
 @hookspec(firstresult=True)
 def match_pattern(node: Node, ctx: Context) -> Replacement | Lowering | Refuse | None:
     """Is there a rewrite rooted at ``node``? First answer; usually ``rules.match(node, ctx)``.
 
     Asked for each call, later nodes first, in three sweeps (``ctx.sweep``) at the post_grad
-    stage. Asked at pre_grad too, unless every ``PatternSet`` that the hook names holds only
-    post_grad rules. The host declines a site where the rewrite is unsound, and fails a plugin
+    stage. Asked at pre_grad too, unless the plugin's ``pattern_sets`` hold only post_grad
+    rules. The host declines a site where the rewrite is unsound, and fails a plugin
     whose replacement changes a shape, a dtype or aliasing.
     """
 

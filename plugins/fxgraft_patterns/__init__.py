@@ -42,6 +42,11 @@ def graph_passes(options: Options) -> list[fxgraft.Pass]:
 
 
 @fxgraft.hookimpl
+def pattern_sets() -> list[fxgraft.PatternSet]:
+    return [rules]
+
+
+@fxgraft.hookimpl
 def match_pattern(
     node: Node, ctx: fxgraft.Context
 ) -> fxgraft.Replacement | fxgraft.Lowering | None:

@@ -82,14 +82,8 @@ def _ends_checkpoint(node: Node) -> bool:
 
 
 def _ask(node: Node, policy: CheckpointPolicy, ctx: fxgraft.Context) -> CheckpointPolicy | None:
-    while answer := ctx.ask("checkpoint_policy", node=node, policy=policy):
-        if isinstance(answer.value, CheckpointPolicy):
-            return answer.value
-        if isinstance(answer.value, fxgraft.Refuse):
-            break
-        expected = "a torch.utils.checkpoint.CheckpointPolicy, a Refuse or None"
-        ctx.reject(answer, f"checkpoint_policy returned {answer.value!r}, not {expected}.", node)
-    return None
+    answer = ctx.ask("checkpoint_policy", node=node, policy=policy)
+    return None if answer is None or isinstance(answer.value, fxgraft.Refuse) else answer.value
 
 
 def _obstacle(node: Node) -> str | None:

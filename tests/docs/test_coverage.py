@@ -7,8 +7,8 @@ import re
 import pytest
 
 from fxgraft import hookspecs, testing
+from fxgraft.backend.assembly import StandardHost as Host
 from fxgraft.cli.main import COMMANDS
-from fxgraft.host.host import Host
 from fxgraft.host.registration import hook_names
 from support.pages import DOCS, PAGES, blocks
 from support.surface import public_names

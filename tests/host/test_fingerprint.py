@@ -4,8 +4,8 @@ import threading
 import pytest
 
 from fxgraft import Pass
-from fxgraft.host.fingerprint import Unhashable, package_fingerprint, plugin_fingerprint
-from fxgraft.host.host import Host
+from fxgraft.backend.assembly import StandardHost as Host
+from fxgraft.backend.fingerprint import Unhashable, package_fingerprint, plugin_fingerprint
 from fxgraft.testing import plugin
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import fxgraft
 from fxgraft import OptionError
-from fxgraft.host.host import Host
+from fxgraft.backend.assembly import StandardHost as Host
 from fxgraft.testing import plugin
 
 

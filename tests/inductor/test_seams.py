@@ -12,7 +12,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 import fxgraft
 from fxgraft import Pass, testing
 from fxgraft.answers import STAGES
-from fxgraft.inductor import seams
+from fxgraft.backend import seams
 
 X = torch.linspace(0, 1, 8)
 
@@ -59,7 +59,7 @@ def hide(monkeypatch, name):
 
 
 def unload(monkeypatch, module):
-    monkeypatch.delitem(sys.modules, f"fxgraft.inductor.{module}")
+    monkeypatch.delitem(sys.modules, f"fxgraft.backend.{module}")
 
 
 @pytest.mark.seam
@@ -78,7 +78,7 @@ def test_a_stage_with_no_setting_is_left_out(monkeypatch, stage):
 
 def test_a_moved_name_turns_off_only_the_stage_that_imports_it(monkeypatch):
     unload(monkeypatch, "retrace")
-    monkeypatch.setitem(sys.modules, "fxgraft.inductor.recording", None)
+    monkeypatch.setitem(sys.modules, "fxgraft.backend.expansion", None)
     stages, warning, _ = compile_twice()
     assert stages == set(STAGES) - {"pre_grad"} and "the pre_grad stage" in warning
 

@@ -7,7 +7,7 @@ import torch
 
 import fxgraft
 from fxgraft import Arg, CallFunction, PatternSet, Refuse
-from fxgraft.host import host as real
+from fxgraft.backend.assembly import StandardHost
 from fxgraft.host.pipeline import Pipeline
 from fxgraft.inductor import matmuls
 from fxgraft.testing import Host, plugin
@@ -248,7 +248,7 @@ def test_a_lowering_that_fails_gives_way_to_the_ops_that_it_matched(
 def test_only_rules_for_pre_grad_cost_a_retrace():
     def retraces(*plugins):
         return bool(
-            Pipeline(real.Host({"only": ["patterns"], "plugins": plugins})).steps["pre_grad"]
+            Pipeline(StandardHost({"only": ["patterns"], "plugins": plugins})).steps["pre_grad"]
         )
 
     class Holder:

@@ -221,3 +221,24 @@ def test_a_path_that_no_file_can_have_is_refused_in_one_line(faulty, tmp_path, c
     assert main(["replay", path if field == "argument" else str(tmp_path / "bad.json")]) == 2
     [line] = capsys.readouterr().err.splitlines()
     assert len(line) < 200 and "path" in line and sys.path == search
+
+
+@pytest.mark.parametrize(
+    ("name", "shown"), [("mode", "_set_grad_enabled"), ("fence", "fxgraft.pin")]
+)
+def test_a_sample_that_names_code_which_has_moved_replays_whole(
+    faulty, capsys, monkeypatch, name, shown
+):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    graphs, run = [], faulty.run
+    monkeypatch.setattr(faulty, "run", lambda gm, ctx: graphs.append(Freezer()(gm)) or run(gm, ctx))
+    assert main(["replay", str(SAMPLE.with_stem(f"reproducer-1-moved-{name}"))]) == 1
+    printed = capsys.readouterr().out
+    assert "recurs" in printed and "Not found" not in printed
+    assert any(shown in line.text for line in lines(graphs[0]))
+    if name == "mode":
+        assert [call.meta["fxgraft_mode"].grad for call in graphs[0].calls[:3]] == [
+            True,
+            False,
+            False,
+        ]

@@ -8,8 +8,8 @@ import torch
 from torch.testing._internal.two_tensor import TwoTensor
 
 import fxgraft
-from fxgraft.host.host import Host
-from fxgraft.host.wrappers import generate
+from fxgraft.backend.assembly import StandardHost as Host
+from fxgraft.drivers.wrappers import generate
 from fxgraft.testing import check_wrapper, plugin
 from fxgraft.testing.reference import reference_wrapper
 from fxgraft.wrappers import Plain, Source, Spec, Subclass

@@ -11,7 +11,7 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.testing._internal.two_tensor import TwoTensor
 
-from fxgraft.inductor.backend import backend
+from fxgraft.backend.entry import backend
 from fxgraft.testing import plugin
 from support.subclasses import Named, assert_same, two
 

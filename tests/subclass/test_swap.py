@@ -12,10 +12,10 @@ from torch._functorch._aot_autograd.subclass_utils import create_subclass_meta
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 
 import fxgraft
-from fxgraft.host.host import Host
-from fxgraft.inductor import scopes
-from fxgraft.inductor.subclass_layouts import forward_spec
-from fxgraft.inductor.subclass_outputs import complete_outputs
+from fxgraft.backend import scopes
+from fxgraft.backend.assembly import StandardHost as Host
+from fxgraft.backend.subclass_layouts import forward_spec
+from fxgraft.backend.subclass_outputs import complete_outputs
 from fxgraft.testing import plugin
 from fxgraft.wrappers import Plain, Spec
 from support.subclasses import assert_same, two, two_layout

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 
 import fxgraft
-from fxgraft.host.host import Host
+from fxgraft.backend.assembly import StandardHost as Host
+from fxgraft.backend.retrace import run_pre_grad
 from fxgraft.host.pipeline import Pipeline
-from fxgraft.inductor.retrace import run_pre_grad
 from fxgraft.testing import plugin
 from fxgraft.testing.outcomes import outcome
 

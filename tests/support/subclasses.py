@@ -4,8 +4,8 @@ import torch
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._pytree import tree_map_only
 
-from fxgraft.host.host import Host
-from fxgraft.host.wrappers import generate
+from fxgraft.backend.assembly import StandardHost as Host
+from fxgraft.drivers.wrappers import generate
 from fxgraft.wrappers import Plain, Subclass
 
 

@@ -12,8 +12,8 @@ import torch
 
 import fxgraft
 from fxgraft import hookspecs
+from fxgraft.backend.assembly import StandardHost as Host
 from fxgraft.cli.main import COMMANDS
-from fxgraft.host.host import Host
 
 # These add passes only when they are set.
 _ALL_PASSES = {"patterns.remove_dead_code": True, "patterns.reorder_for_locality": True}
@@ -48,14 +48,16 @@ def _text(value):
 
 
 def describe(value):
+    # A reproducer saves a function or a class under the name of the module that defines it.
     if inspect.isfunction(value):
-        return {"parameters": parameters(value)}
+        return {"saved_as": f"{value.__module__}:{value.__name__}", "parameters": parameters(value)}
     if not inspect.isclass(value):
         return {}
     own = [base for base in value.__mro__ if base.__module__.startswith("fxgraft")]
     names = {name for base in own for name in (*vars(base), *inspect.get_annotations(base))}
     members = {name: getattr(value, name, None) for name in sorted(names) if name[0] != "_"}
     return {
+        "saved_as": f"{value.__module__}:{value.__name__}",
         # Only the host makes a Context, so its constructor is no promise.
         "parameters": [] if value is fxgraft.Context else parameters(value),
         "bases": [b.__name__ for b in value.__mro__[1:] if issubclass(b, BaseException)],

@@ -12,9 +12,9 @@ from rich.console import Console
 from rich.table import Table
 from torch import Tensor
 
+from fxgraft.backend.assembly import StandardHost
 from fxgraft.cli.models import HubLM, SmallLM, batches
 from fxgraft.errors import FxgraftError
-from fxgraft.host.host import Host
 from fxgraft.measure import MIB, peak_memory, seconds
 from fxgraft.report import record
 
@@ -60,7 +60,7 @@ class Trainer:
 
 
 def run(args: argparse.Namespace) -> int:
-    Host()  # a bad FXGRAFT_OPTIONS fails here, not after Inductor's compile
+    StandardHost()  # a bad FXGRAFT_OPTIONS fails here, not after Inductor's compile
     device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
     if device == "cuda" and not torch.cuda.is_available():
         raise FxgraftError("torch finds no GPU. Use --device cpu.")

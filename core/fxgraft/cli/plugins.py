@@ -10,8 +10,8 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
+from fxgraft.backend.assembly import StandardHost
 from fxgraft.errors import PluginWarning
-from fxgraft.host.host import Host
 from fxgraft.host.options import ENVIRONMENT_VARIABLE
 from fxgraft.host.pipeline import Pipeline
 
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", PluginWarning)  # failures are listed below
-        host = Host()
+        host = StandardHost()
     console = Console(highlight=False, markup=False, soft_wrap=True)
 
     console.print("Plugins, in the order in which their hooks are asked", style="bold")
@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
         kind = "built-in" if plugin.builtin else "third party"
         title = Text(plugin.name, style="bold cyan")
         console.print(Text.assemble(f"\n{place}. ", title, f"  {plugin.origin}, {kind}"))
-        console.print(f"   hooks: {', '.join(sorted(host.hooks[plugin.name]))}")
+        console.print(f"   hooks: {', '.join(sorted(plugin.hooks))}")
         _print_options(console, plugin.options, f"{plugin.name}.")
 
     failures = {r.plugin: r.message for r in host.journal.remarks if r.status == "failed"}

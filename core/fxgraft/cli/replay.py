@@ -8,9 +8,9 @@ import traceback
 
 import torch
 
+from fxgraft.cli.rerun import replay
 from fxgraft.errors import PluginError
 from fxgraft.explain.terminal import printable
-from fxgraft.reproducers.replay import replay
 from fxgraft.reproducers.save import REPRODUCER
 from fxgraft.verify.verifier import Mismatch
 

@@ -6,17 +6,18 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.fx import GraphModule
 
 from fxgraft.explain import listing, memory
 from fxgraft.graph.frozen import Freezer
-from fxgraft.host.context import Site
+from fxgraft.host.host import Host
+from fxgraft.host.instruments import Instrument, Site
+from fxgraft.host.ordering import Ordered
 
-if TYPE_CHECKING:
-    from fxgraft.host.host import Host
-    from fxgraft.host.pipeline import Step
+Checks = Callable[[], tuple[float, int]]
+"""Gives the seconds that ``verify`` has taken so far, and the number of changes that it passed."""
 
 
 @dataclass
@@ -39,62 +40,56 @@ def explaining(*, use_cache: bool = False) -> Iterator[Session]:
         _session = outer
 
 
-def begin_trace(host: Host) -> Trace | None:
+def begin_trace(host: Host, checks: Checks) -> Trace | None:
     if _session is None:
         return None
-    _session.traces.append(trace := Trace(host, _session.use_cache))
+    _session.traces.append(trace := Trace(host, _session.use_cache, checks))
     return trace
 
 
-class Trace:
-    """One captured graph's way through the stages."""
+class Trace(Instrument):
+    """One captured graph's way through the stages. It must be the host's last instrument."""
 
-    def __init__(self, host: Host, use_cache: bool) -> None:
-        self.host, self.use_cache = host, use_cache
+    def __init__(self, host: Host, use_cache: bool, checks: Checks) -> None:
+        self.host, self.use_cache, self._checks = host, use_cache, checks
         self.stages: list[dict[str, Any]] = []
         self.error = ""
         """What stopped the compile, if anything did."""
         self.abandoned = False
+        self._lines: list[listing.Line] = []
 
     @contextlib.contextmanager
-    def stage(self, site: Site, gm: GraphModule) -> Iterator[StageTrace]:
-        stage = StageTrace(self.host, site, gm)
-        self.stages.append(stage.record)
-        yield stage
-        if any(step["changed"] for step in stage.record["passes"]):
-            stage.record["memory"]["after"] = memory.curve(Freezer()(gm))
-
-
-class StageTrace:
-    def __init__(self, host: Host, site: Site, gm: GraphModule) -> None:
-        self._host, self._gm = host, gm
+    def around_stage(self, site: Site, gm: GraphModule) -> Iterator[None]:
         graph = Freezer()(gm)
         self._lines = listing.lines(graph)
-        self.record: dict[str, Any] = {
+        record: dict[str, Any] = {
             "stage": site.stage,
             "phase": site.phase,
             "nodes": len(graph.calls),
             "memory": {"before": memory.curve(graph), "after": None},
             "passes": [],
         }
+        self.stages.append(record)
+        yield
+        if any(step["changed"] for step in record["passes"]):
+            record["memory"]["after"] = memory.curve(Freezer()(gm))
 
-    def run(self, step: Step, run: Callable[[], bool]) -> bool:
+    @contextlib.contextmanager
+    def around_step(self, step: Ordered, site: Site, gm: GraphModule) -> Iterator[None]:
         record: dict[str, Any] = {"name": step.name, "plugin": step.group, "changed": False}
-        self.record["passes"].append(record)
+        self.stages[-1]["passes"].append(record)
         checked, passed = self._checks()
         start = time.perf_counter()
         try:
-            changed = run()
+            yield
         finally:
             elapsed, now = time.perf_counter() - start, self._checks()
             record["verify_seconds"] = round(now[0] - checked, 6)
             record["seconds"] = round(elapsed - (now[0] - checked), 6)
             record["verified"], record["diff"] = now[1] > passed, []
-        if changed:
-            before, self._lines = self._lines, listing.lines(Freezer()(self._gm))
-            record["changed"], record["diff"] = True, listing.diff(before, self._lines)
-        return changed
+        if record["changed"]:
+            before, self._lines = self._lines, listing.lines(Freezer()(gm))
+            record["diff"] = listing.diff(before, self._lines)
 
-    def _checks(self) -> tuple[float, int]:
-        verifier = self._host.verifier
-        return (verifier.seconds, verifier.passed) if verifier else (0.0, 0)
+    def before_commit(self, site: Site) -> None:
+        self.stages[-1]["passes"][-1]["changed"] = True  # no instrument is left to reject it

@@ -1,1 +1,1 @@
-"""The plugin host. Nothing here is public, save what ``fxgraft`` exports."""
+"""Discovers, configures, orders and asks plugins, and contains their failures. It is private."""

@@ -5,14 +5,16 @@ from __future__ import annotations
 import pkgutil
 import types
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import importlib_metadata
 
+from fxgraft.answers import Pass
 from fxgraft.errors import OptionError, suggest
 from fxgraft.host.options import HostOptions
 from fxgraft.host.ordering import Ordered, check_unique
+from fxgraft.host.registration import Implementation
 
 GROUP = "fxgraft"
 
@@ -26,6 +28,8 @@ class Plugin(Ordered):
     namespace: Any = None
     """The module or object that holds the hooks, once loaded."""
     options: Any = None
+    hooks: dict[str, list[Implementation]] = field(default_factory=dict)
+    passes: list[Pass] = field(default_factory=list)
 
     @property
     def module(self) -> str | None:

@@ -20,9 +20,6 @@ class Journal:
         Graphs of one ``torch.compile`` call share it, so that graph breaks add no warnings.
         """
         self.remarks: list[Remark] = []
-        self.failed: set[str] = set()
-        self.spared_outputs: set[int] = set()
-        """Outputs whose gradient a pass expects to be zero. Cached along with the remarks."""
         self.recorder = Recorder()
         self.keep: Callable[[], None] = lambda: None
         """Puts the latest remarks in the cache entry that is being made, if there is one."""
@@ -31,8 +28,6 @@ class Journal:
         self._held: list[tuple[Remark, bool]] | None = None
 
     def add(self, remark: Remark, *, warn: bool = True) -> None:
-        if remark.status == "failed":
-            self.failed.add(remark.plugin)
         if self._held is not None:
             self._held.append((remark, warn))
             return

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fxgraft.errors import OptionError, PluginError, brief, suggest
-from fxgraft.host.values import convert
+from fxgraft.values import convert
 
 ENVIRONMENT_VARIABLE = "FXGRAFT_OPTIONS"
 
@@ -137,13 +137,14 @@ def names(options: Any) -> list[str]:
     return [] if options is None else [f.name for f in dataclasses.fields(options) if f.init]
 
 
-def check_schema(schema: Any) -> None:
-    """Raise unless ``schema`` is a frozen dataclass that has a default for every field."""
+def check_schema(schema: Any) -> Any:
+    """Return ``schema`` if it is a frozen dataclass that has a default for every field."""
     is_class = isinstance(schema, type) and dataclasses.is_dataclass(schema)
     if not (is_class and schema.__dataclass_params__.frozen):
         raise PluginError(f"plugin_options must return a frozen dataclass type, not {schema!r}")
     typing.get_type_hints(schema)
     schema()
+    return schema
 
 
 def build(schema: Any, values: Mapping[str, Any], prefix: str = "") -> Any:

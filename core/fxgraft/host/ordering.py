@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import graphlib
-import heapq
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TypeVar
 
 from fxgraft.errors import PluginError
+from fxgraft.graph import stable_order
 
 
 @dataclass(kw_only=True, eq=False)
@@ -52,25 +52,15 @@ def in_order(items: Iterable[T], kind: str) -> list[T]:
         found = [[name] if name in by_name else groups.get(name, []) for name in names]
         return [name for group in found for name in group if name != by.name]
 
-    sorter: graphlib.TopologicalSorter[str] = graphlib.TopologicalSorter()
-    for name, item in sorted(by_name.items()):
-        sorter.add(name, *named(item.after, item))
+    needs = {name: named(item.after, item) for name, item in by_name.items()}
+    for name, item in by_name.items():
         for later in named(item.before, item):
-            sorter.add(later, name)
+            needs[later].append(name)
+    preferred = sorted(by_name, key=lambda name: (by_name[name].builtin, name))
     try:
-        sorter.prepare()
+        return [by_name[name] for name in stable_order(preferred, needs.__getitem__)]
     except graphlib.CycleError as error:
         cycle = " before ".join(f"{name!r} ({by_name[name].origin})" for name in error.args[1])
         raise PluginError(
             f"the {kind} order has a cycle: {cycle}. Drop a constraint, or disable a plugin."
         ) from None
-
-    ready: list[tuple[bool, str]] = []
-    result = []
-    while sorter.is_active():
-        for name in sorter.get_ready():
-            heapq.heappush(ready, (by_name[name].builtin, name))
-        _, name = heapq.heappop(ready)
-        result.append(by_name[name])
-        sorter.done(name)
-    return result

@@ -3,92 +3,106 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from torch.fx import GraphModule, Node
 
 from fxgraft.answers import Refuse
 from fxgraft.errors import describe
+from fxgraft.graph import BadGraph, source_of
 from fxgraft.graph.checks import check
-from fxgraft.graph.fakes import BadGraph
 from fxgraft.graph.snapshot import Snapshot
-from fxgraft.graph.source import first_source, source_of
-from fxgraft.host.audit import Audit
-from fxgraft.host.context import Site
-from fxgraft.host.host import PLUGIN_FAULTS, Host
+from fxgraft.graph.source import first_source
+from fxgraft.host.containment import PLUGIN_FAULTS
+from fxgraft.host.discovery import Plugin
+from fxgraft.host.host import Host
+from fxgraft.host.instruments import Edit, Rejected, Site
 from fxgraft.inductor.backward_trial import require_backward
 from fxgraft.inductor.decomposing import decompose
-from fxgraft.verify.verifier import Mismatch
 
 
-def admit(stage: str, nodes: list[Node]) -> bool:
-    if stage == "pre_grad":
+class Transaction:
+    """Begins before the first edit. ``before.restore()`` rolls it back."""
+
+    def __init__(self, host: Host, site: Site, gm: GraphModule) -> None:
+        self._instruments, self._site, self.before = host.instruments, site, Snapshot(gm)
+        for instrument in self._instruments:
+            instrument.before_edits(site, self.before)
+
+    def note(self, edit: Edit) -> None:
+        for instrument in self._instruments:
+            instrument.after_edit(self._site, edit)
+
+    def commit(self, last: Edit | None = None) -> None:
+        """Raises ``BadGraph`` or ``Rejected``. ``last`` is an edit that has not been noted yet."""
+        check(self.before, self._admit)
+        self.before.adopt()
+        self.before.gm.recompile()
+        if last is not None:
+            self.note(last)
+        for instrument in self._instruments:
+            instrument.before_commit(self._site)
+
+    def _admit(self, nodes: list[Node]) -> bool:
+        """See to it that the rest of the compile can take these new calls."""
+        if self._site.stage != "pre_grad":
+            return decompose(nodes, self._site.stage)
         require_backward(nodes)
         return False
-    return decompose(nodes, stage)
 
 
 def attempt(
-    host: Host, plugin: str, label: str, site: Site, gm: GraphModule, edit: Callable[[], Any]
-) -> bool | Refuse:
+    host: Host, plugin: Plugin, label: str, site: Site, gm: GraphModule, edit: Callable[[], Any]
+) -> bool:
     """Run ``edit`` on behalf of ``plugin``, and return whether the graph changed.
 
-    ``edit`` returns True if it changed the graph, though a change is noticed anyway. If it
-    raises, refuses, leaves a bad graph or fails ``verify``, the graph is restored and its
-    "applied" remarks are dropped.
+    ``edit`` returns True if it changed the graph, though a change is noticed anyway. If it raises,
+    refuses, fails or leaves a bad graph, the graph is restored and its "applied" remarks dropped.
     """
-    before, audit = Snapshot(gm), Audit(host, site, gm)
+    if plugin.name in host.state.failed:
+        return False
+    transaction = Transaction(host, site, gm)
+    before, error = transaction.before, None
     host.advice.clear()
-    if host.running:
-        host.running.before = before
     with host.journal.held() as remarks:
         try:
             result = edit()
-            is_void = isinstance(result, Refuse) or plugin in host.journal.failed
-            changed = not is_void and (result is True or before.changed())
-            if changed:
-                source = _source_of_edit(before)
-                check(before, partial(admit, site.stage))
-                before.adopt()
-                gm.recompile()
-                audit.note(plugin, label, source)
-                audit.check()
-        except PLUGIN_FAULTS as error:
+            if not isinstance(result, Refuse) and plugin.name not in host.state.failed:
+                if result is not True and not before.changed():
+                    return False
+                transaction.commit(Edit(plugin.name, label, source := _source_of_edit(before)))
+                if not any(remark.status == "applied" for remark, _ in remarks):
+                    host.remark(
+                        plugin.name, "applied", f"{label} changed the graph", site, source=source
+                    )
+                return True
+        except PLUGIN_FAULTS as raised:
+            error = raised
             node = error.node if isinstance(error, BadGraph) else None
             source = (node and source_of(node)) or _source_of_edit(before)
-            if isinstance(error, Mismatch):
-                source = error.change.source
+        if error is not None or before.changed():
             before.restore()
-            remarks[:] = [held for held in remarks if held[0].status != "applied"]
-            message = f"{label} was rolled back: {describe(error)}"
-            culprit = plugin
-            if isinstance(error, Mismatch):
-                culprit, message = _with_advisers(host, plugin, message)
-            host.fail(culprit, message, site, source=source, cause=error)
-            return culprit != plugin and attempt(host, plugin, label, site, gm, edit)
-        if is_void:
-            if before.changed():
-                before.restore()
-            remarks[:] = [held for held in remarks if held[0].status != "applied"]
-        if isinstance(result, Refuse):
-            host.remark(plugin, "declined", result.reason, site)
-            return result
-        if changed and not any(remark.status == "applied" for remark, _ in remarks):
-            host.remark(plugin, "applied", f"{label} changed the graph", site, source=source)
-    return changed
+        remarks[:] = [held for held in remarks if held[0].status != "applied"]
+        if error is None:
+            if isinstance(result, Refuse):
+                host.remark(plugin.name, "declined", result.reason, site)
+            return False
+        culprit, message = plugin.name, f"{label} was rolled back: {describe(error)}"
+        if isinstance(error, Rejected):
+            source, (culprit, message) = error.edit.source, _with_advisers(host, plugin, message)
+        host.fail(culprit, message, site, source=source, cause=error)
+    return attempt(host, plugin, label, site, gm, edit)  # without the adviser, if it was to blame
 
 
-def _with_advisers(host: Host, plugin: str, message: str) -> tuple[str, str]:
-    """A built-in pass that went wrong on the word of one third party was misled by it."""
-    advice: dict[str, dict[str, None]] = {}
-    for adviser, subject in host.advice:
-        if not adviser.builtin and adviser.name not in (plugin, *host.journal.failed):
-            advice.setdefault(adviser.name, {})[subject] = None
+def _with_advisers(host: Host, plugin: Plugin, message: str) -> tuple[str, str]:
+    """If a built-in failed after using exactly one third party's answers, blame that plugin."""
+    advice: dict[str, list[str]] = {}
+    for adviser, hook, op in host.advice:
+        if adviser != plugin.name and adviser not in host.state.failed:
+            advice.setdefault(adviser, []).append(f"{hook} for {op}" if op else hook)
     for name, subjects in advice.items():
         message += f". It relied on the answer of plugin {name!r} to {', '.join(subjects)}"
-    is_builtin = any(known.builtin for known in host.plugins if known.name == plugin)
-    return next(iter(advice)) if is_builtin and len(advice) == 1 else plugin, message
+    return next(iter(advice)) if plugin.builtin and len(advice) == 1 else plugin.name, message
 
 
 def _source_of_edit(before: Snapshot) -> str:

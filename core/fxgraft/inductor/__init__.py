@@ -1,1 +1,1 @@
-"""The ``torch.compile`` backend, and every use of private torch API that differs by version."""
+"""Access to Inductor's insides. The names in an ``__all__`` here are public; no more are added."""

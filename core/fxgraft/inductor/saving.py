@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,10 @@ from fxgraft.graph.sizes import known_symbols
 
 
 def cache_folder() -> Path:
-    from torch._inductor.runtime.cache_dir_utils import cache_dir
+    """Where Inductor keeps its caches. Unlike torch's own function, this creates nothing."""
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
-    return Path(cache_dir())
+    return Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR") or default_cache_dir()).absolute()
 
 
 def defining_module(op: Any) -> str | None:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from torch.fx import Node
 
 from fxgraft.answers import Refuse
+from fxgraft.context import Context
 from fxgraft.errors import CompileError, PluginError
 from fxgraft.patterns.lowering import Lowering
 from fxgraft.patterns.match import REFUSED, Match, Miss
@@ -18,9 +19,6 @@ from fxgraft.patterns.rewrites import Rewrite
 from fxgraft.patterns.search import SWEEPS, Search
 from fxgraft.patterns.structural import CallFunction
 from fxgraft.patterns.traced import TracedPattern
-
-if TYPE_CHECKING:
-    from fxgraft.host.context import Context
 
 F = TypeVar("F", bound=Callable[..., Any])
 Check = Callable[[Match], Any]

@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 from fxgraft.graph.fakes import evaluate
 from fxgraft.graph.frozen import Frozen, FrozenNode
 from fxgraft.inductor.eager import real_tensors
+from fxgraft.inductor.fences import PIN
 from fxgraft.reproducers.imports import Unsavable
 from fxgraft.reproducers.values import Decoder, Encoder
 
@@ -111,6 +112,8 @@ def _stand_in(name: str, value: Any) -> Callable[..., Any]:
 
 
 def _decode_call(saved: Mapping[str, Any], decode: Decoder, missing: set[str]) -> FrozenNode:
+    if saved["target"] == {"import": "fxgraft.inductor.pinning:fence"}:  # now an op on a list
+        saved = {**saved, "target": {"op": [str(PIN), None]}, "args": [saved["args"]]}
     meta = {}
     for key, value in saved["meta"].items():
         with contextlib.suppress(Exception):  # its class may have gone from torch since

@@ -18,6 +18,16 @@ from typing import Any
 from fxgraft.errors import brief
 
 _SCRIPT = "__main__"
+MOVED = {
+    "fxgraft.answers:Answer": "fxgraft:Answer",
+    "fxgraft.host.context": "fxgraft.context",
+    "fxgraft.host.values": "fxgraft.values",
+    "fxgraft.inductor.effects": "fxgraft.graph",
+    "fxgraft.inductor.modes": "fxgraft.graph.modes",
+    "fxgraft.patterns.effects": "fxgraft.patterns",
+    "fxgraft.regions.contraction:ordering_edges": "fxgraft.graph:ordering_edges",
+}
+"""Where to find the modules and the ``module:name`` paths that earlier releases saved."""
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
@@ -89,7 +99,8 @@ class Importer:
         sys.path += [folder for folder in saved["path"] if folder not in sys.path]
 
     def __call__(self, name: str) -> Any:
-        module_name, _, attribute = name.partition(":")
+        module_name, _, attribute = MOVED.get(name, name).partition(":")
+        module_name = MOVED.get(module_name, module_name)
         if module_name == _SCRIPT:
             self._script = self._script or _Script(Path(self._files[_SCRIPT]), self._line)
             module = self._script.through(attribute.partition(".")[0])

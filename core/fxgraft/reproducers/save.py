@@ -7,24 +7,27 @@ import hashlib
 import re
 import shlex
 import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import importlib_metadata
 import torch
+from torch.fx import GraphModule
 
 from fxgraft.formats import Format, dumps, write_whole
 from fxgraft.graph.frozen import freeze_snapshot
 from fxgraft.graph.snapshot import Snapshot
 from fxgraft.host import options
 from fxgraft.host.discovery import Plugin
+from fxgraft.host.host import Host
+from fxgraft.host.instruments import LOADING, Failure, Instrument, Site
+from fxgraft.host.ordering import Ordered
 from fxgraft.inductor.saving import cache_folder
 from fxgraft.reproducers import graphs
 from fxgraft.reproducers.imports import Unsavable
 from fxgraft.reproducers.values import Encoder
-
-if TYPE_CHECKING:
-    from fxgraft.host.host import Host
 
 REPRODUCER = Format(
     "reproducer",
@@ -43,12 +46,43 @@ REPRODUCER = Format(
 _SET_BY_REPLAY = ("disable", "only", "plugins", "on_error", "reproducers", "reproducer_dir")
 
 
-def save(
-    host: Host, plugin: str, message: str, source: str, cause: BaseException | None
-) -> dict[str, str]:
+@dataclass
+class _Running:
+    step: str
+    site: Site
+    gm: GraphModule
+    before: Snapshot | None = None
+    """Set once the graph may be half edited."""
+
+
+class Reproducers(Instrument):
+    """Saves each failure of a step or of the loading. Any other has no graph to replay."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._running: _Running | None = None
+
+    @contextlib.contextmanager
+    def around_step(self, step: Ordered, site: Site, gm: GraphModule) -> Iterator[None]:
+        self._running = _Running(step.name, site, gm)
+        try:
+            yield
+        finally:
+            self._running = None
+
+    def before_edits(self, site: Site, before: Snapshot) -> None:
+        if self._running is not None:
+            self._running.before = before
+
+    def on_failure(self, site: Site, failure: Failure) -> Mapping[str, Any]:
+        return _save(self._host, self._running, failure) if self._running or site == LOADING else {}
+
+
+def _save(host: Host, running: _Running | None, failure: Failure) -> dict[str, str]:
     """Return what the failure's remark should hold of the reproducer. Never raises."""
+    plugin, message, source, _ = failure
     try:
-        content = _content(host, plugin, cause)
+        content = _content(host, running, failure)
         content["failure"] = {"plugin": plugin, "message": message, "source": source}
         text = dumps(REPRODUCER.stamp(content))
         given = host.options.reproducer_dir
@@ -66,13 +100,13 @@ def save(
     return {"reproducer": str(path), "replay": shlex.join(command)}
 
 
-def _content(host: Host, culprit: str, cause: BaseException | None) -> dict[str, Any]:
+def _content(host: Host, running: _Running | None, failure: Failure) -> dict[str, Any]:
     encode, step = Encoder(), None
-    if running := host.running:
+    if running is not None:
         graph = freeze_snapshot(running.before or Snapshot(running.gm))
         step = {"name": running.step, "stage": running.site.stage, "phase": running.site.phase}
         step |= {"graph": graphs.encode_graph(graph, encode)}  # type: ignore[dict-item]
-    out = host.journal.failed - {culprit}
+    out = host.state.failed - {failure.plugin}
     return {
         "versions": {"fxgraft": importlib_metadata.version("fxgraft"), "torch": torch.__version__},
         "plugins": [
@@ -80,7 +114,7 @@ def _content(host: Host, culprit: str, cause: BaseException | None) -> dict[str,
         ],
         "options": _options(host, encode),
         "step": step,
-        "inputs": getattr(cause, "profiles", {}),
+        "inputs": getattr(failure.cause, "profiles", {}),
         "symbols": encode.symbols,
         "imports": encode.names.as_json(),
     }

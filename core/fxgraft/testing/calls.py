@@ -6,11 +6,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import pluggy
-
 from fxgraft.answers import Refuse
+from fxgraft.backend.assembly import StandardHost
 from fxgraft.host.discovery import Plugin
-from fxgraft.host.host import Host
+from fxgraft.host.registration import Implementation
 
 
 @dataclass
@@ -30,24 +29,25 @@ class Call:
         return not isinstance(self.answer, Refuse | None)
 
 
-class RecordingHost(Host):
+class RecordingHost(StandardHost):
     """The real host, which notes each hook call in ``calls``."""
 
     def __init__(self, options: Mapping[str, Any], calls: list[Call]) -> None:
         self._calls = calls
         super().__init__(options)
 
-    def _configure(self, plugin: Plugin) -> bool:
-        for hook, impls in self.hooks[plugin.name].items():
-            for impl in impls:
-                impl.function = _Recording(plugin.name, hook, impl, self._calls)  # type: ignore[misc]
-        return super()._configure(plugin)
+    def _read_hooks(self, plugin: Plugin) -> dict[str, list[Implementation]]:
+        hooks = super()._read_hooks(plugin)
+        for hook, implementations in hooks.items():
+            for implementation in implementations:
+                implementation.function = _Recording(plugin.name, hook, implementation, self._calls)
+        return hooks
 
 
 class _Recording:
-    def __init__(self, plugin: str, hook: str, impl: pluggy.HookImpl, calls: list[Call]) -> None:
+    def __init__(self, plugin: str, hook: str, impl: Implementation, calls: list[Call]) -> None:
         self.__wrapped__: Callable[..., Any] = impl.function
-        self._plugin, self._hook, self._names, self._calls = plugin, hook, impl.argnames, calls
+        self._plugin, self._hook, self._names, self._calls = plugin, hook, impl.required, calls
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = Call(self._plugin, self._hook, dict(zip(self._names, args)) | kwargs)

@@ -9,9 +9,9 @@ import typing
 from typing import Any, get_args
 
 from fxgraft.errors import PluginError
-from fxgraft.host.values import convert
 from fxgraft.report import Remark, Status
 from fxgraft.testing.host import Host
+from fxgraft.values import convert
 
 
 def check_options(host: Host) -> Any:
@@ -49,8 +49,8 @@ def check_observer(host: Host) -> None:
     """Check that ``observe_remark`` takes every kind of remark, and changes none."""
     __tracebackhide__ = True
     subject = host._subject
-    observers = host._start([]).implementations("observe_remark")
-    if subject not in {plugin.name for plugin, _ in observers}:
+    observers = host._start([]).implementers("observe_remark")
+    if subject not in {plugin.name for plugin in observers}:
         raise AssertionError(f"{subject} has no observe_remark, so there is nothing to check.")
     real = host._start(on_error="raise")
     sites = [("", "load", "", {}), ("model.py:7", "post_grad", "backward", {"rows": [1, 2]})]

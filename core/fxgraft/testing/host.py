@@ -15,11 +15,13 @@ from torch.fx import GraphModule
 
 from fxgraft.answers import STAGES, Pass, Stage
 from fxgraft.errors import OptionError, suggest
+from fxgraft.graph.editor import copy_graph
 from fxgraft.hookspecs import hookimpl
-from fxgraft.host.context import Site
 from fxgraft.host.discovery import GROUP
+from fxgraft.host.host import Step
+from fxgraft.host.instruments import Site
 from fxgraft.host.options import ENVIRONMENT_VARIABLE
-from fxgraft.host.pipeline import Pipeline, Step
+from fxgraft.host.pipeline import Pipeline
 from fxgraft.report import Remark
 from fxgraft.testing.calls import Call, RecordingHost
 
@@ -83,10 +85,10 @@ class Host:
 
     def ask(self, hook: str, **arguments: Any) -> Any:
         """The first answer to ``hook``, or None. The host supplies ``ctx``."""
-        if self._asked is None or self._asked.journal.failed:
+        if self._asked is None or self._asked.state.failed:
             self._asked = self._start()
-        answer = self._asked.ask(hook, Site(_STAGE_OF.get(hook, "joint"), "inference"), arguments)
-        return None if answer is None else answer.value
+        answers = self._asked.ask(hook, Site(_STAGE_OF.get(hook, "joint"), "inference"), arguments)
+        return answers[0].value if answers else None
 
     def run(
         self, gm: GraphModule, stage: Stage = "post_grad", phase: str | None = None
@@ -119,7 +121,7 @@ class Host:
         The plugins act in the earlier stages. After autograd, a function with gradients has two
         graphs: ``phase="backward"`` picks the second.
         """
-        from fxgraft.inductor.dry_run import fresh_capture
+        from fxgraft.backend.dry_run import fresh_capture
 
         _check_site(stage, phase)
         seen: dict[str, Sighting] = {}
@@ -164,7 +166,7 @@ class Host:
         **overrides: Any,
     ) -> Callable[..., Any]:
         """A ``torch.compile`` backend, which puts the graphs of ``stage`` in ``seen`` by phase."""
-        from fxgraft.inductor.dry_run import DryRun
+        from fxgraft.backend.dry_run import DryRun
 
         def backend(
             gm: GraphModule, inputs: Sequence[Any], mode: str | None = None, **unused: Any
@@ -188,8 +190,6 @@ def _stop(*args: Any) -> None:
 
 
 def _watch(run: Any, stage: Stage, seen: dict[str, Sighting], *, stop: bool) -> None:
-    from fxgraft.graph.editor import copy_graph
-
     originals: dict[str, GraphModule] = {}
 
     def enter(host: Any, site: Site, gm: GraphModule) -> bool:

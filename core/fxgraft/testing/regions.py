@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 
 from fxgraft.answers import Refuse
 from fxgraft.errors import PluginError
+from fxgraft.graph.editor import copy_graph
 from fxgraft.graph.snapshot import Snapshot
 from fxgraft.regions import Region, RegionError, collapse, expand
 from fxgraft.testing.host import Host
@@ -26,8 +27,6 @@ def check_regions(host: Host, fn: Callable[..., Any], *args: Any) -> list[Region
     it is.
     """
     __tracebackhide__ = True
-    from fxgraft.graph.editor import copy_graph
-
     if isinstance(fn, GraphModule):
         graphs = [(copy_graph(fn), list(args))]
     else:
@@ -42,7 +41,7 @@ def check_regions(host: Host, fn: Callable[..., Any], *args: Any) -> list[Region
 
 def _round_trip(host: Host, subject: str, gm: GraphModule, inputs: Sequence[Any]) -> list[Region]:
     __tracebackhide__ = True
-    from fxgraft.inductor.dry_run import interpret
+    from fxgraft.backend.dry_run import interpret
 
     def run() -> dict[str, Any]:
         with torch.no_grad():

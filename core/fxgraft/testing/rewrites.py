@@ -14,7 +14,9 @@ from fxgraft.testing.host import Host, Sighting
 from fxgraft.testing.numbers import difference, tolerance_for
 from fxgraft.testing.outcomes import outcome
 
-_ADVICE = ("propagate_scale", "propagate_chunk", "checkpoint_policy", "detect_regions")
+# An answer to any other hook, one that a plugin declares included, has a part in a pass's change.
+_NO_ADVICE = {"plugin_options", "plugin_hooks", "graph_passes", "pattern_sets", "observe_remark"}
+_NO_ADVICE |= {"match_pattern", "rematerialize", "codegen_wrapper"}
 
 
 def check_rewrite(
@@ -70,7 +72,7 @@ def compiled_outcome(
     **overrides: Any,
 ) -> tuple[dict[str, Any], dict[str, Sighting]]:
     """The outcome of ``fn`` under ``host``, and the graphs of ``stage`` by phase."""
-    from fxgraft.inductor.dry_run import fresh_capture
+    from fxgraft.backend.dry_run import fresh_capture
 
     seen: dict[str, Sighting] = {}
     # Inductor then draws the random numbers that eager does.
@@ -99,7 +101,8 @@ def _against_eager(
     report = "".join(f"\n  {remark}" for remark in remarks)
 
     changers = {remark.plugin for remark in remarks if remark.status == "applied"}
-    advisers = {c.plugin for c in host.calls[known_calls:] if c.accepted and c.hook in _ADVICE}
+    calls = host.calls[known_calls:]
+    advisers = {call.plugin for call in calls if call.accepted and call.hook not in _NO_ADVICE}
     if subject not in (changers | advisers if changers else ()):
         raise AssertionError(f"{subject} changed nothing, so there is nothing to check.{report}")
     tolerance = tolerance_for(expected) if tolerance is None else tolerance

@@ -193,7 +193,7 @@ class _Case:
 
 
 def _cases(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[_Case]:
-    from fxgraft.inductor.dry_run import op_overload
+    from fxgraft.backend.dry_run import op_overload
 
     op = op_overload(op)
     args, kwargs = pytree.tree_map_only(Tensor, Tensor.detach, (args, dict(kwargs)))

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fxgraft.host.wrappers import generate
+from fxgraft.drivers.wrappers import generate
 from fxgraft.inductor.eager import is_subclass
 from fxgraft.testing.host import Host, plugin
 from fxgraft.testing.numbers import difference

@@ -11,7 +11,7 @@ from torch._subclasses import FakeTensor
 
 from fxgraft.graph.frozen import Frozen, FrozenNode, Ref
 from fxgraft.graph.sizes import SYMBOLIC, known_symbols, size_hint
-from fxgraft.host.context import Site
+from fxgraft.host.instruments import Site
 from fxgraft.inductor.eager import captured_value, inner_tensors
 from fxgraft.verify import samples
 from fxgraft.verify.standins import Uncheckable

@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch.fx import GraphModule
 
-from fxgraft.errors import FxgraftError
 from fxgraft.graph.frozen import Freezer, Frozen, FrozenNode
-from fxgraft.host.context import Site
+from fxgraft.host.instruments import Edit, Rejected, Site
 from fxgraft.inductor.eager import real_tensors
 from fxgraft.inductor.fake_kernels import PromiseWatch
 from fxgraft.verify.distance import Distance, distance, floor, has_numbers
@@ -33,17 +32,13 @@ _MARGIN = 4
 
 
 class Change(NamedTuple):
-    plugin: str
-    label: str
-    source: str
+    edit: Edit
     graph: Frozen
     """The graph that it left."""
 
 
-class Mismatch(FxgraftError):
+class Mismatch(Rejected):
     """A change altered the numbers."""
-
-    change: Change
 
     def __init__(self, message: str, **details: Any) -> None:
         super().__init__(message)
@@ -237,10 +232,10 @@ class _Trial:
 
         first = bisect.bisect_left(range(len(changes) - 1), True, key=is_wrong)
         mismatch = found[first]
-        mismatch.change = changes[first]
+        mismatch.edit = changes[first].edit
         if len(changes) == 1 and mismatch.details:
             source = first_divergence(self._before, changes[0].graph, self._values)
-            mismatch.change = changes[0]._replace(source=source or changes[0].source)
+            mismatch.edit = mismatch.edit._replace(source=source or mismatch.edit.source)
         pairs = zip(self._before.placeholders, map(profile_of, self._inputs))
         mismatch.profiles = {call.name: profile for call, profile in pairs if profile}
         return mismatch

@@ -27,6 +27,11 @@ def plugin_options() -> type:
 
 
 @fxgraft.hookimpl
+def pattern_sets() -> list[fxgraft.PatternSet]:
+    return [patterns]
+
+
+@fxgraft.hookimpl
 def match_pattern(
     node: Node, ctx: fxgraft.Context
 ) -> fxgraft.Replacement | fxgraft.Lowering | fxgraft.Refuse | None:

@@ -8,7 +8,7 @@ from typing import Any, get_origin
 from torch._inductor import config, list_mode_options
 
 from fxgraft.errors import OptionError, brief, suggest
-from fxgraft.host.values import convert
+from fxgraft.values import convert
 
 
 def config_patches(mode: str | None, options: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,10 +14,11 @@ from torch._inductor.virtualized import V
 from torch.fx import GraphModule, Interpreter
 from torch.utils import _pytree as pytree
 
+from fxgraft.backend import seams
+from fxgraft.backend.assembly import StandardHost
+from fxgraft.backend.compiling import Compile
+from fxgraft.backend.config import config_patches
 from fxgraft.graph.calls import is_lowering
-from fxgraft.host.host import Host
-from fxgraft.inductor.compiling import Compile
-from fxgraft.inductor.config import config_patches
 from fxgraft.inductor.eager import SEEDED_DRAWS, compile_lowering, inside_compile
 from fxgraft.inductor.fake_kernels import broken_promise
 
@@ -29,8 +30,8 @@ class DryRun(Compile):
     result is ``not runnable``, and then the backward is compiled at once.
     """
 
-    def __init__(self, host: Host, gm: GraphModule, *, runnable: bool) -> None:
-        super().__init__(host, gm)
+    def __init__(self, host: StandardHost, gm: GraphModule, *, runnable: bool) -> None:
+        super().__init__(host, gm, seams.probe(seams.OF_EVERY_COMPILE))
         self._runnable = runnable
         self.on_call: Callable[[str, Sequence[Any]], None] = lambda phase, inputs: None
 

@@ -9,13 +9,14 @@ from typing import Any
 import importlib_metadata
 import torch
 
+from fxgraft.backend.assembly import StandardHost
+from fxgraft.backend.config import config_patches
 from fxgraft.errors import FxgraftError, describe
 from fxgraft.formats import FormatError
-from fxgraft.host.context import Site
+from fxgraft.host.containment import PLUGIN_FAULTS
 from fxgraft.host.discovery import GROUP
-from fxgraft.host.host import PLUGIN_FAULTS, Host
+from fxgraft.host.instruments import Site
 from fxgraft.host.pipeline import Pipeline
-from fxgraft.inductor.config import config_patches
 from fxgraft.report import Remark
 from fxgraft.reproducers.graphs import decode_graph
 from fxgraft.reproducers.imports import Importer
@@ -37,7 +38,9 @@ def replay(
         decode = Decoder(Importer(saved["imports"]), saved["symbols"])
     except Exception as error:
         raise _corrupt(error) from error
-    host = Host(_options(saved, decode, list(given), note), source=saved["failure"]["source"])
+    host = StandardHost(
+        _options(saved, decode, list(given), note), source=saved["failure"]["source"]
+    )
     step = saved.get("step")
     if step is None:
         return host.journal.remarks

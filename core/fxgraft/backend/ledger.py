@@ -1,4 +1,4 @@
-"""Keeps remarks inside Inductor's cache entries, so that the report stays true on a hit.
+"""Keeps remarks and state inside Inductor's cache entries, so that both stay true on a hit.
 
 Inductor stores the increments that a post-grad pass makes to ``counters["inductor"]`` with the
 compiled graph, and replays them on a hit of the FX or the AOTAutograd cache. Each batch of
@@ -23,10 +23,10 @@ from torch._dynamo.utils import counters
 from torch.fx import GraphModule
 
 from fxgraft.graph.source import source_of
-from fxgraft.host.journal import Journal
+from fxgraft.host.host import Host
 from fxgraft.report import Remark
 
-_PREFIX = "fxgraft-ledger-1:"
+_PREFIX = "fxgraft-ledger-2:"
 _CACHED_STAGES = ("joint", "post_grad", "schedule")
 _DAMAGED = (
     "the remarks in this graph's cache entry are damaged, so the report lacks them. "
@@ -60,11 +60,11 @@ def _take_batches() -> list[str]:
 
 
 class Ledger:
-    def __init__(self, journal: Journal, captured: GraphModule, modules: Sequence[str]) -> None:
-        """``modules`` are those that define the plugins."""
+    def __init__(self, host: Host, captured: GraphModule) -> None:
         _take_batches()  # a saved function leaves its own there when it is loaded
-        self._journal, self._modules = journal, modules
-        journal.keep = self.store
+        self._journal, self._state = host.journal, host.state
+        self._modules = [plugin.module for plugin in host.plugins if plugin.module]
+        host.journal.keep = self.store
         self._author = uuid.uuid4().hex
         self._stored = 0
         self._batches = 0
@@ -85,7 +85,7 @@ class Ledger:
         ]
         if rows:
             self._batches += 1
-            batch = [self._author, self._batches, rows, sorted(self._journal.spared_outputs)]
+            batch = [self._author, self._batches, rows, self._state.as_json()]
             counters["inductor"][_load_batch(_PREFIX + json.dumps(batch), self._modules)] += 1
 
     def replay(self) -> None:
@@ -95,10 +95,10 @@ class Ledger:
             batches = [json.loads(name.removeprefix(_PREFIX)) for name in names]
             batches = sorted((b for b in batches if b[0] != self._author), key=lambda b: b[1])
             remarks = [self._remark(row) for _, _, rows, _ in batches for row in rows]
-            spared = [int(position) for *_, positions in batches for position in positions]
+            for *_, state in batches:
+                self._state.merge(state)
         except (ValueError, TypeError, LookupError):
-            remarks, spared = [Remark("fxgraft", "declined", _DAMAGED, cached=True)], []
-        self._journal.spared_outputs.update(spared)
+            remarks = [Remark("fxgraft", "declined", _DAMAGED, cached=True)]
         for remark in remarks:
             # The FX cache can hit after the AOTAutograd cache missed and the joint passes ran.
             if not (remark.stage == "joint" and self.joint_ran):

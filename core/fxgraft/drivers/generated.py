@@ -29,13 +29,11 @@ class Generated:
     text: str
 
 
-def load(source: Any, spec: Spec, plugin: str, provided: Mapping[str, Any]) -> Generated:
+def load(source: Source, spec: Spec, plugin: str, provided: Mapping[str, Any]) -> Generated:
     """Compile and run ``source``, with ``provided`` among its globals.
 
     What would otherwise fail at the first call, in the middle of a training step, fails here.
     """
-    if not isinstance(source, Source):
-        raise PluginError(f"returned {source!r}, not a wrappers.Source, a Refuse or None.")
     text = textwrap.dedent(source.text).strip("\n") + "\n"
     # Named by content: a recompile adds no entry, and no entry is ever replaced by other text.
     digest = hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:12]

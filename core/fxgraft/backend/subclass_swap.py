@@ -17,11 +17,11 @@ from typing import Any
 
 from torch._guards import TracingContext
 
-from fxgraft.host import wrappers
+from fxgraft.backend import seams
+from fxgraft.backend import subclass_layouts as layouts
+from fxgraft.backend.subclass_outputs import complete_outputs
+from fxgraft.drivers import wrappers
 from fxgraft.host.host import Host
-from fxgraft.inductor import seams
-from fxgraft.inductor import subclass_layouts as layouts
-from fxgraft.inductor.subclass_outputs import complete_outputs
 from fxgraft.wrappers import Spec
 
 Function = Callable[..., Any]

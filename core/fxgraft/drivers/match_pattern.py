@@ -7,16 +7,17 @@ from collections.abc import Iterator
 
 from torch.fx import GraphModule, Node
 
+from fxgraft.drivers.pattern_sets import sets_of
+from fxgraft.drivers.steps import driver
+from fxgraft.drivers.sweeps import Fault, Sets, Sweeps
 from fxgraft.errors import CompileError, OptionError, describe, suggest
-from fxgraft.graph.source import source_of
-from fxgraft.host.context import Site
-from fxgraft.host.host import Host
-from fxgraft.host.pattern_sets import reachable_sets
-from fxgraft.host.sweeps import Asked, Fault, Sweeps
+from fxgraft.graph import source_of
+from fxgraft.host.host import Host, Step
+from fxgraft.host.instruments import Rejected, Site
 from fxgraft.patterns.match import REFUSED, WRONG_DETAIL, Miss
 from fxgraft.patterns.rules import Rule
-from fxgraft.verify.verifier import Mismatch
 
+HOOK = "match_pattern"
 _SUBGRAPH = "fxgraft_subgraph"
 
 
@@ -27,33 +28,36 @@ def mark_subgraphs(gm: GraphModule) -> None:
             module.meta[_SUBGRAPH] = module is not gm
 
 
+def steps(host: Host) -> Iterator[Step]:
+    patterns = PatternDriver(host)
+    if patterns.early:
+        yield driver(host, HOOK, "pre_grad", patterns.run)
+    if host.implementers(HOOK) or host.options.require_patterns:
+        yield driver(host, HOOK, "post_grad", patterns.run)
+
+
 class PatternDriver:
     def __init__(self, host: Host) -> None:
-        self._asked = [
-            Asked(plugin, impl, dict.fromkeys(reachable_sets(impl.function)))
-            for plugin, impl in host.implementations("match_pattern")
-        ]
+        known = {plugin: sets_of(host, plugin) for plugin in host.plugins}
+        self._sets = {plugin: known[plugin] for plugin in host.implementers(HOOK)}
         self._required = host.options.require_patterns
-        self._early = [a for a in self._asked if _may_have_pre_grad_rules(a)]
+        self.early = [plugin for plugin, sets in self._sets.items() if _may_need_pre_grad(sets)]
         self._nearest: dict[Rule, Miss] = {}
         self._close: dict[Rule, list[Miss]] = defaultdict(list)
-        if all(asked.sets for asked in self._asked) and not host.journal.failed:
-            known = {name for plugin, rule in self._rules() for name in _names(plugin, rule)}
-            for name in set(self._required) - known:
+        if all(self._sets.values()) and not host.state.failed:
+            names = {name for plugin, rule in self._rules() for name in _names(plugin, rule)}
+            for name in set(self._required) - names:
                 choices = {rule.name for _, rule in self._rules()}
                 raise OptionError(
                     f"unknown pattern {name!r} in 'require_patterns'. {suggest(name, choices)}"
                 )
 
-    @property
-    def needs_pre_grad(self) -> bool:
-        return bool(self._early)
-
     def _rules(self) -> Iterator[tuple[str, Rule]]:
-        return ((asked.plugin.name, rule) for asked in self._asked for rule in asked.rules())
+        return ((p.name, rule) for p, sets in self._sets.items() for rule in _rules_in(sets))
 
     def run(self, host: Host, site: Site, gm: GraphModule) -> bool:
         sweeps = self._sweep(host, site, gm)
+        host.state.matched.update(sweeps.applied)
         for (plugin, name), tally in sweeps.applied.items():
             counts = f"{_count(tally.matches, 'match', 'es')}, {_count(tally.nodes, 'node', 's')}"
             data = {"pattern": name, "matches": tally.matches, "nodes": tally.nodes}
@@ -72,19 +76,19 @@ class PatternDriver:
     def _sweep(self, host: Host, site: Site, gm: GraphModule) -> Sweeps:
         """When a plugin fails, everything is undone, and the others start again without it."""
         while True:
-            asked = self._early if site.stage == "pre_grad" else self._asked
-            asked = [a for a in asked if a.plugin.name not in host.journal.failed]
-            sweeps = Sweeps(host, site, gm, asked)
+            asked = self.early if site.stage == "pre_grad" else self._sets
+            sets = {p: self._sets[p] for p in asked if p.name not in host.state.failed}
+            sweeps = Sweeps(host, site, gm, sets)
             try:
                 sweeps.run()
                 return sweeps
             except Fault as fault:
                 source = source_of(fault.node) if fault.node is not None else ""
-                if sweeps.before is not None:
-                    sweeps.before.restore()
+                if sweeps.transaction is not None:
+                    sweeps.transaction.before.restore()
                 message = f"match_pattern: {describe(fault.error)}"
-                if isinstance(fault.error, Mismatch):
-                    source, label = fault.error.change.source, fault.error.change.label
+                if isinstance(fault.error, Rejected):
+                    source, label = fault.error.edit.source, fault.error.edit.label
                     message = f"{label} was rolled back: {fault.error}"
                 host.fail(fault.plugin, message, site, source=source, cause=fault.error)
 
@@ -105,18 +109,18 @@ class PatternDriver:
 
     def _report_misses(self, host: Host, site: Site) -> None:
         named: dict[tuple[str, str], list[Rule]] = defaultdict(list)
-        for asked in self._asked:
-            is_late = site.stage == "post_grad" and asked not in self._early
-            for rule in asked.rules() if asked.plugin.name not in host.journal.failed else ():
+        for owner, sets in self._sets.items():
+            is_late = site.stage == "post_grad" and owner not in self.early
+            for rule in _rules_in(sets) if owner.name not in host.state.failed else ():
                 if rule.stage == site.stage:
-                    named[asked.plugin.name, rule.name].append(rule)
+                    named[owner.name, rule.name].append(rule)
                 elif is_late:
                     message = (
                         f"{rule.name} was not tried: its PatternSet was out of sight until after "
-                        "autograd. Name the set in the hook's own code."
+                        "autograd. Return the set from the hook pattern_sets."
                     )
-                    host.remark(asked.plugin.name, "declined", message, site)
-        matched = _matched(host)
+                    host.remark(owner.name, "declined", message, site)
+        matched = host.state.matched
         for (plugin, name), rules in named.items():
             miss = self._best(rules)
             # One or two ops with another constant are more likely other code than a near miss.
@@ -139,7 +143,7 @@ class PatternDriver:
             )
 
     def _enforce(self, host: Host, site: Site) -> None:
-        matched = _matched(host)
+        matched = host.state.matched
         for name in self._required:
             found = [
                 (plugin, rule) for plugin, rule in self._rules() if name in _names(plugin, rule)
@@ -152,7 +156,7 @@ class PatternDriver:
             if may_match_later and site.phase == "forward":
                 continue
             reason = _reason(miss := self._best(rules), rules)
-            if failed := sorted(host.journal.failed & {plugin for plugin, _ in found}):
+            if failed := sorted(host.state.failed & {plugin for plugin, _ in found}):
                 reason = f"its plugin {failed[0]!r} failed"
             where = f" ({source})" if (source := _source(miss) or host.source) else ""
             raise CompileError(
@@ -161,20 +165,18 @@ class PatternDriver:
             )
 
 
-def _may_have_pre_grad_rules(asked: Asked) -> bool:
-    """A hook with no set in sight builds its own answers, and is asked at both stages."""
-    return not asked.sets or any(rule.stage == "pre_grad" for rule in asked.rules())
+def _rules_in(sets: Sets) -> list[Rule]:
+    return [rule for rules in sets for rule in rules._rules]
+
+
+def _may_need_pre_grad(sets: Sets) -> bool:
+    """A plugin with no known set builds its own answers, and is asked at both stages."""
+    return not sets or any(rule.stage == "pre_grad" for rule in _rules_in(sets))
 
 
 def _names(plugin: str, rule: Rule) -> set[str]:
     own = {rule.name, getattr(rule.function, "__name__", rule.name)}
     return own | {f"{plugin}.{name}" for name in own}
-
-
-def _matched(host: Host) -> set[tuple[str, str]]:
-    """Read from the remarks, which also tell of a forward that came from the cache."""
-    remarks = (remark for remark in host.journal.remarks if remark.status == "applied")
-    return {(r.plugin, r.data["pattern"]) for r in remarks if "pattern" in r.data}
 
 
 def _reason(miss: Miss | None, rules: list[Rule]) -> str:

@@ -12,12 +12,12 @@ from torch._dynamo.source import ConstantSource
 from torch._ops import HigherOrderOperator
 from torch.fx import GraphModule
 
+from fxgraft.backend.expansion import Expansion
+from fxgraft.drivers.match_pattern import mark_subgraphs
 from fxgraft.graph.fakes import fake_mode_of
 from fxgraft.graph.modes import MODE, Mode
-from fxgraft.host.context import Site
-from fxgraft.host.match_pattern import mark_subgraphs
+from fxgraft.host.instruments import Site
 from fxgraft.host.pipeline import Pipeline
-from fxgraft.inductor.expansion import Expansion
 
 SITE = Site("pre_grad", "forward")
 

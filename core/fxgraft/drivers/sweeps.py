@@ -7,61 +7,47 @@ if rules undo each other, and what a rewrite makes is first seen by the next swe
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
-import pluggy
 from torch.fx import GraphModule, Node
 
 from fxgraft.answers import Refuse
+from fxgraft.context import Answer
 from fxgraft.errors import PluginError
-from fxgraft.graph.checks import check
-from fxgraft.graph.fakes import BadGraph
-from fxgraft.graph.snapshot import Snapshot
-from fxgraft.graph.source import first_source, source_of
-from fxgraft.host.audit import Audit
-from fxgraft.host.context import Context, Site
+from fxgraft.graph import BadGraph, source_of
+from fxgraft.graph.source import first_source
+from fxgraft.host.asking import Asker, HostContext, Question
+from fxgraft.host.containment import PLUGIN_FAULTS
 from fxgraft.host.discovery import Plugin
-from fxgraft.host.host import PLUGIN_FAULTS, Host, call, check_answer
-from fxgraft.host.transaction import admit
-from fxgraft.inductor import seams
+from fxgraft.host.host import Host
+from fxgraft.host.instruments import Edit, Rejected, Site
+from fxgraft.host.transaction import Transaction
 from fxgraft.patterns.lowering import Lowering
 from fxgraft.patterns.match import REFUSED, Miss
 from fxgraft.patterns.rewrites import Rewrite
 from fxgraft.patterns.rules import PatternSet, Rule
 from fxgraft.patterns.search import SWEEPS, Search
-from fxgraft.verify.verifier import Mismatch
 
+Sets = dict[PatternSet, None]
 _MAX_OVERLAP = 64
 """How many nodes around a rewrite are tried as the root of a larger pattern that it starves."""
 
 
-class MatchContext(Context):
+class MatchContext(HostContext):
     """The ``ctx`` of ``match_pattern``."""
 
     def __init__(
-        self, host: Host, plugin: Plugin, site: Site, search: Search, sets: dict[PatternSet, None]
+        self, search: Search, sets: Mapping[Plugin, Sets], host: Asker, plugin: Plugin, site: Site
     ) -> None:
         super().__init__(host, plugin, site)
-        self._search, self._sets = search, sets
+        self._search, self._sets = search, sets[plugin]
 
     @property
     def sweep(self) -> int | None:
         """0, 1 or 2."""
         return self._search.sweep
-
-
-@dataclasses.dataclass
-class Asked:
-    """One implementation of the hook, and the sets that it is known to use."""
-
-    plugin: Plugin
-    impl: pluggy.HookImpl
-    sets: dict[PatternSet, None]
-
-    def rules(self) -> list[Rule]:
-        return [rule for rules in self.sets for rule in rules._rules]
 
 
 @dataclasses.dataclass
@@ -78,16 +64,19 @@ class Fault(Exception):
 
 
 class Sweeps:
-    def __init__(self, host: Host, site: Site, gm: GraphModule, asked: Sequence[Asked]) -> None:
-        self._host, self._site, self._gm, self._asked = host, site, gm, asked
-        self.search = search = Search(gm.graph, site.stage)
-        self._hooks = [
-            (a.plugin.name, _caller(a.impl, MatchContext(host, a.plugin, site, search, a.sets)))
-            for a in asked
-        ]
-        self._audit = Audit(host, site, gm)
-        self.before = None if all(a.plugin.builtin for a in asked) else Snapshot(gm)
-        """Built-ins edit nothing while they match, so for them it can wait for a rewrite."""
+    def __init__(
+        self, host: Host, site: Site, gm: GraphModule, sets: Mapping[Plugin, Sets]
+    ) -> None:
+        """``sets`` holds the plugins to ask, each with the rules that it is known to use."""
+        self._host, self._site, self._gm, self._sets = host, site, gm, sets
+        self.search = Search(gm.graph, site.stage)
+        context = partial(MatchContext, self.search, sets)
+        self._question = Question(
+            host, "match_pattern", site, among=sets, context=context, on_failure=self._abort
+        )
+        self._arguments: dict[str, Any] = {}
+        # Built-ins edit nothing while they match, so for them it can wait for the first rewrite.
+        self.transaction = None if all(p.builtin for p in sets) else Transaction(host, site, gm)
         self.applied: dict[tuple[str, str], Tally] = {}
         self.declined: dict[tuple[str, str], Node] = {}
         self.starved: dict[Rule, tuple[Miss, set[Node]]] = {}
@@ -96,43 +85,35 @@ class Sweeps:
 
     def run(self) -> None:
         """Raise Fault if a plugin fails. The graph may then be half edited."""
+        put, arguments, take = self._question.put, self._arguments, self._take
         for sweep in SWEEPS:
             self.search.sweep = sweep
             self._rivals = self._largest_to_come(sweep)
             for node in list(reversed(self._gm.graph.nodes)):
                 if node.op == "call_function" and not node._erased:
-                    self._visit(node)
-        if self.before is not None:
-            self.before.restore_metadata()  # a hook changes the graph only through its answer
-        if self.before is not None and self.applied:
-            try:
-                check(self.before, partial(admit, self._site.stage))
-                self._audit.check()
-            except Mismatch as error:
-                raise Fault(error.change.plugin, None, error) from error
-            except BadGraph as error:
-                raise Fault(self._blame(error.node), error.node, error) from error
-            self._gm.recompile()
+                    arguments["node"] = node
+                    put(arguments, take)
+        if self.transaction is None:
+            return
+        self.transaction.before.restore_metadata()  # a hook edits only through its answer
+        try:
+            if self.applied:
+                self.transaction.commit()
+        except Rejected as error:
+            raise Fault(error.edit.plugin, None, error) from error
+        except BadGraph as error:
+            raise Fault(self._blame(error.node), error.node, error) from error
 
-    def _visit(self, node: Node) -> None:
-        for plugin, hook in self._hooks:
-            try:
-                answer = hook(node)
-                if answer is not None and self._take(plugin, node, answer):
-                    return
-            except PLUGIN_FAULTS as error:
-                raise Fault(plugin, node, error) from error
+    def _abort(self, plugin: str, error: BaseException) -> NoReturn:
+        raise Fault(plugin, self._arguments["node"], error) from error
 
-    def _take(self, plugin: str, node: Node, answer: Any) -> bool:
-        check_answer("match_pattern", answer)
+    def _take(self, given: Answer) -> bool:
+        """Returns whether the node is settled, so that no other plugin is asked about it."""
+        plugin, answer, node = given.plugin, given.value, self._arguments["node"]
         if isinstance(answer, Refuse):
             self.declined[plugin, answer.reason] = node
             return True
-        if not isinstance(answer, Rewrite):
-            raise PluginError(f"returned {answer!r}, not a Replacement, Lowering, Refuse or None.")
-        if answer.match.node is not node:
-            raise PluginError(f"was asked about {node}, and answered for {answer.match.node}.")
-        if isinstance(answer, Lowering) and (why := seams.lacks("lowering")):
+        if isinstance(answer, Lowering) and (why := self._host.unavailable.get("lowering")):
             self.declined[plugin, f"{answer.name}: {why}"] = node
             return False
         if (miss := answer._prepare(self.search)) is not None:
@@ -144,9 +125,9 @@ class Sweeps:
         for rule, (_, nodes) in list(self.starved.items()):
             if rule.function is answer.function and not nodes.isdisjoint(answer.match.nodes):
                 del self.starved[rule]  # the smaller rewrite left it enough to match
-        self.before = self.before or Snapshot(self._gm)
+        self.transaction = self.transaction or Transaction(self._host, self._site, self._gm)
         new, gone = answer._apply(self.search)
-        self._audit.note(plugin, _label(answer), first_source([node, *gone]))
+        self.transaction.note(Edit(plugin, _label(answer), first_source([node, *gone])))
         self._authors.update(dict.fromkeys(new, plugin))
         tally = self.applied.setdefault((plugin, answer.name), Tally(node))
         tally.node = node
@@ -157,15 +138,15 @@ class Sweeps:
     def _largest_to_come(self, now: int) -> list[tuple[PatternSet, int, int]]:
         """For each set and each sweep from this one on, the size of its largest pattern."""
         sizes: dict[tuple[PatternSet, int], int] = {}
-        for asked in self._asked:
+        for plugin, sets in self._sets.items():
             try:
-                for rules in asked.sets:
+                for rules in sets:
                     for rule in rules._rules:
                         if rule.stage == self.search.stage and rule.sweep >= now:
                             key = (rules, rule.sweep)
                             sizes[key] = max(sizes.get(key, 0), rule.size)
             except PLUGIN_FAULTS as error:  # the size of a traced pattern takes its first trace
-                raise Fault(asked.plugin.name, None, error) from error
+                raise Fault(plugin.name, None, error) from error
         return [(rules, sweep, size) for (rules, sweep), size in sizes.items()]
 
     def _note_starved(self, plugin: str, winner: Rewrite) -> None:
@@ -205,7 +186,7 @@ class Sweeps:
 
 def _fail_late(host: Host, plugin: str, site: Site, source: str, error: PluginError) -> None:
     """A lowering failed, after the stage had ended and its remarks had gone to the cache."""
-    if plugin not in host.journal.failed:
+    if plugin not in host.state.failed:
         message = f"{error}; Inductor lowers the matched ops instead"
         host.fail(plugin, message, site, source=source, cause=error)
         host.journal.keep()
@@ -215,13 +196,6 @@ def _label(rewrite: Rewrite) -> str:
     function = getattr(rewrite.function, "__name__", "<lambda>")
     rule = "" if function in (rewrite.name, "<lambda>") else f" (rule {function!r})"
     return f"the pattern {rewrite.name!r}{rule}"
-
-
-def _caller(impl: pluggy.HookImpl, ctx: Context) -> Callable[[Node], Any]:
-    function = impl.function
-    if tuple(impl.argnames) == ("node", "ctx"):
-        return lambda node: function(node, ctx)
-    return lambda node: call(impl, {"node": node, "ctx": ctx})
 
 
 def _with_users(nodes: list[Node], depth: int) -> Iterator[Node]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from fxgraft.inductor import seams
+from fxgraft.backend import seams
 
 
 def backend(
@@ -20,13 +20,13 @@ def backend(
     mode: str | None = None,
     **unused: Any,
 ) -> Callable[..., Any]:
-    missing = seams.probe()
+    missing = seams.probe(seams.OF_EVERY_COMPILE)
     seams.warn_once(missing)
     if "backend" in missing:
         return torch._dynamo.lookup_backend("inductor")(gm, list(example_inputs))
-    from fxgraft.inductor.compiling import compile_graph
+    from fxgraft.backend.compiling import compile_graph
 
-    return compile_graph(gm, example_inputs, options, mode)
+    return compile_graph(gm, example_inputs, options, mode, missing)
 
 
 def _reset() -> None:

@@ -9,8 +9,9 @@ import re
 from torch.fx import GraphModule, Node
 
 import fxgraft
-from fxgraft.host.fingerprint import Unhashable, package_fingerprint, plugin_fingerprint
-from fxgraft.host.host import LOADING, Host
+from fxgraft.backend.fingerprint import Unhashable, package_fingerprint, plugin_fingerprint
+from fxgraft.host.host import Host
+from fxgraft.host.instruments import LOADING
 
 
 def cache_key(host: Host, gm: GraphModule) -> str | None:
@@ -27,7 +28,7 @@ def cache_key(host: Host, gm: GraphModule) -> str | None:
             host.remark(plugin.name, "declined", f"caching is off, because {reason}", LOADING)
             return None
     parts += [f"{name}={value}" for name, value in host.options.in_cache_key().items()]
-    parts += sorted(host.journal.failed)
+    parts += sorted(host.state.failed)
     for module in gm.modules():
         if isinstance(module, GraphModule):
             parts += [module.code, *map(_labels, module.graph.nodes)]

@@ -9,7 +9,7 @@ import importlib
 import inspect
 import pkgutil
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -49,7 +49,7 @@ def _loads(module: str) -> Check:
 
     def check() -> str | None:
         try:
-            importlib.import_module(f"fxgraft.inductor.{module}")
+            importlib.import_module(f"fxgraft.backend.{module}")
         except (ImportError, AttributeError) as error:
             return str(error)
         return None
@@ -77,23 +77,24 @@ class Seam(NamedTuple):
     checks: tuple[Check, ...]
 
 
-_LOWERINGS = _lowering_mentions("_inductor_lowering_function")
 _SEAMS = {
     "backend": Seam(
         "every plugin and option, so plain Inductor compiles",
         (_loads("compiling"), _exists("torch._inductor.compile_fx:compile_fx"), _takes_patches),
     ),
     "pre_grad": Seam("the pre_grad stage (patterns before autograd)", (_loads("retrace"),)),
-    "joint": Seam("the joint stage (chunking, remat)", (_setting("joint"),)),
+    "joint": Seam("the joint stage", (_setting("joint"),)),
     "post_grad": Seam(
         "the post_grad stage (patterns after autograd) and the graph caches",
         (_setting("post_grad"),),
     ),
     "schedule": Seam(
-        "the schedule stage (overlap, the order that remat pins)",
-        (_setting("schedule"), _lowering_mentions("additional_buffer_deps"), _LOWERINGS),
+        "the schedule stage (passes that fix an order)",
+        (_setting("schedule"), _lowering_mentions("additional_buffer_deps")),
     ),
-    "lowering": Seam("rules that are lowerings", (_LOWERINGS,)),
+    "lowering": Seam(
+        "rules that are lowerings", (_lowering_mentions("_inductor_lowering_function"),)
+    ),
     "rematerialize": Seam(
         "the rematerialize hook", (_exists(f"torch._functorch.config:{REMAT_SETTING}"),)
     ),
@@ -102,26 +103,37 @@ _SEAMS = {
     ),
     "backward_wrapper": Seam("codegen_wrapper in the backward", (_exists(BACKWARD_WRAPPER),)),
 }
+OF_EVERY_COMPILE = [name for name in _SEAMS if name != "pre_grad"]
+# What the host must not offer without a seam. There, torch does the hook's job itself.
+_SERVES = {
+    "joint": "rematerialize",
+    "rematerialize": "rematerialize",
+    "forward_wrapper": "codegen_wrapper",
+    "lowering": "lowering",
+}
 _KNOWN_ABSENT = {"2.11": {"backward_wrapper"}}
 """Documented differences of tested versions, which need no warning."""
 
 _warned: set[str] = set()
 
 
-def probe() -> dict[str, str]:
-    """The seams that this torch lacks, each with a sentence on what that turns off and why."""
+def probe(names: Iterable[str] = _SEAMS) -> dict[str, str]:
+    """Those seams that this torch lacks, each with a sentence on what that turns off and why."""
     missing = {}
-    for name, seam in _SEAMS.items():
-        if why := _first_problem(seam):
-            missing[name] = f"{seam.loss}, since {why}"
+    for name in names:
+        if why := _first_problem(_SEAMS[name]):
+            missing[name] = f"{_SEAMS[name].loss}, since {why}"
             if name == "backend":
                 break
     return missing
 
 
-def lacks(name: str) -> str | None:
-    """Why this one seam cannot be used, or None."""
-    return _first_problem(_SEAMS[name])
+def unavailable(missing: Mapping[str, str]) -> dict[str, str]:
+    return {
+        _SERVES[name]: f"this torch turns off {why}"
+        for name, why in missing.items()
+        if name in _SERVES
+    }
 
 
 def _first_problem(seam: Seam) -> str | None:

@@ -6,16 +6,18 @@ import errno
 import os
 from pathlib import Path
 
+from fxgraft.inductor.saving import cache_folder
+
 _CANNOT_WRITE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT)
-_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"  # Inductor sets it to its default, if the user has not
+_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 
 
 def cache_folder_advice(error: BaseException) -> str | None:
     cause = getattr(error, "inner_exception", error)
-    folder = os.environ.get(_VARIABLE)
-    if not (folder and isinstance(cause, OSError) and cause.errno in _CANNOT_WRITE):
+    if not (isinstance(cause, OSError) and cause.errno in _CANNOT_WRITE):
         return None
-    if not Path(os.path.abspath(str(cause.filename))).is_relative_to(os.path.abspath(folder)):
+    folder = cache_folder()
+    if not Path(os.path.abspath(str(cause.filename))).is_relative_to(folder):
         return None
     return (
         f"Inductor cannot write to its cache folder {folder}: {cause.strerror}. It needs to even "

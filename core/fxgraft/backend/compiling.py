@@ -12,20 +12,20 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._inductor import compile_fx, config
 from torch.fx import Graph, GraphModule
 
+from fxgraft.backend import backward_marks, scopes, seams
+from fxgraft.backend.adapter import StagePass
+from fxgraft.backend.assembly import StandardHost
+from fxgraft.backend.cache_folder import cache_folder_advice
+from fxgraft.backend.config import config_patches
+from fxgraft.backend.key import cache_key
+from fxgraft.backend.ledger import Ledger
+from fxgraft.drivers.match_pattern import mark_subgraphs
 from fxgraft.errors import FxgraftError
-from fxgraft.explain.trace import begin_trace
+from fxgraft.graph import is_tangent
 from fxgraft.graph.source import first_source
-from fxgraft.host.context import Site
-from fxgraft.host.host import LOADING, Host
-from fxgraft.host.match_pattern import mark_subgraphs
+from fxgraft.host.instruments import LOADING, Site
 from fxgraft.host.pipeline import Pipeline
-from fxgraft.inductor import backward_marks, scopes, seams
-from fxgraft.inductor.adapter import StagePass
-from fxgraft.inductor.cache_folder import cache_folder_advice
-from fxgraft.inductor.config import config_patches
 from fxgraft.inductor.gradients import spare_zeros
-from fxgraft.inductor.key import cache_key
-from fxgraft.inductor.ledger import Ledger
 
 
 def compile_graph(
@@ -33,17 +33,19 @@ def compile_graph(
     example_inputs: Sequence[Any],
     options: Mapping[str, Any] | None,
     mode: str | None,
+    missing: Mapping[str, str],
 ) -> Callable[..., Any]:
-    host = Host(options, source=first_source(gm.graph.nodes), warned=_already_warned())
-    host.trace = begin_trace(host)
+    host = StandardHost(options, source=first_source(gm.graph.nodes), warned=_already_warned())
+    host.attach_explain()
     if host.verifier:
         host.verifier.capture(example_inputs)
     with _noting_errors(host):
-        return Compile(host, gm).run(example_inputs, config_patches(mode, host.options.inductor))
+        patches = config_patches(mode, host.options.inductor)
+        return Compile(host, gm, missing).run(example_inputs, patches)
 
 
 @contextlib.contextmanager
-def _noting_errors(host: Host) -> Iterator[None]:
+def _noting_errors(host: StandardHost) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -68,24 +70,33 @@ def _already_warned() -> set[str]:
 class Compile:
     """One captured graph on its way through Inductor. It lives until the backward compiles."""
 
-    def __init__(self, host: Host, gm: GraphModule) -> None:
-        self._host, self._gm = host, gm
+    def __init__(self, host: StandardHost, gm: GraphModule, missing: Mapping[str, str]) -> None:
+        """``missing`` is what ``seams.probe`` found."""
+        self._host, self._gm, self._missing = host, gm, missing
+        host.unavailable = seams.unavailable(missing)
         self.pipeline = Pipeline(host)
-        self._ledger = Ledger(host.journal, gm, [p.module for p in host.plugins if p.module])
+        self._ledger = Ledger(host, gm)
         self._phase = ""
-        self._missing = seams.probe()
-        for reason in seams.unexpected(self._missing):
-            host.remark("fxgraft", "declined", f"this torch turns off {reason}", LOADING)
-        if "rematerialize" in self._missing:  # torch's own pass may be on, under another name
-            joint = self.pipeline.steps["joint"]
-            joint[:] = [step for step in joint if step.name != "rematerialize"]
+        self._report(missing)
+
+    def _report(self, missing: Mapping[str, str]) -> None:
+        for reason in seams.unexpected(missing):
+            self._host.remark("fxgraft", "declined", f"this torch turns off {reason}", LOADING)
+
+    def _run_pre_grad(self) -> None:
+        """Its seam is probed only now, since that imports what most compiles never need."""
+        if missing := seams.probe(["pre_grad"]):
+            seams.warn_once(missing)
+            self._report(missing)
+            return
+        from fxgraft.backend.retrace import run_pre_grad
+
+        run_pre_grad(self.pipeline, self._gm)
 
     def run(self, inputs: Sequence[Any], patches: dict[str, Any]) -> Callable[..., Any]:
         gm = self._gm
-        if self.pipeline.steps["pre_grad"] and "pre_grad" not in self._missing:
-            from fxgraft.inductor.retrace import run_pre_grad
-
-            run_pre_grad(self.pipeline, gm)
+        if self.pipeline.steps["pre_grad"]:
+            self._run_pre_grad()
         backward_marks.annotate_calls(gm)
         key = None if "post_grad" in self._missing else self._key(gm)
         trace = self._host.trace
@@ -102,7 +113,7 @@ class Compile:
                     is_inference=lambda: self._phase == "inference",
                 )
         try:
-            with scopes.compiling(self._host, self._missing):
+            with scopes.compiling(self._host):
                 compiled: Any = compile_fx.compile_fx(
                     gm, inputs, inner_compile=self._inner_compile, config_patches=patches
                 )
@@ -112,9 +123,9 @@ class Compile:
             raise
         finally:
             self._ledger.replay()
-        spared = self._host.journal.spared_outputs
+        spared = self._host.state.spared_outputs
         if spared and getattr(compiled, "serialize", None):
-            from fxgraft.inductor.serializable import Serializable
+            from fxgraft.backend.serializable import Serializable
 
             return Serializable(compiled, sorted(spared))
         return spare_zeros(compiled, sorted(spared)) if spared else compiled
@@ -153,8 +164,7 @@ class Compile:
         if stage == "joint":
             self._ledger.joint_ran = True
             backward_marks.mark_nodes(graph)
-            inputs = graph.find_nodes(op="placeholder")
-            is_joint = any(str(node.target).startswith("tangents") for node in inputs)
+            is_joint = any(map(is_tangent, graph.find_nodes(op="placeholder")))
             self.pipeline.run(Site(stage, "joint" if is_joint else "inference"), gm)
         else:
             self.pipeline.run(Site(stage, self._phase), gm)

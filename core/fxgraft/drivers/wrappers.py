@@ -7,10 +7,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from fxgraft.answers import Refuse
-from fxgraft.errors import describe
-from fxgraft.host.context import Site
-from fxgraft.host.generated import Generated, load
-from fxgraft.host.host import PLUGIN_FAULTS, Host
+from fxgraft.context import Answer
+from fxgraft.drivers.generated import Generated, load
+from fxgraft.host.asking import Question
+from fxgraft.host.host import Host
+from fxgraft.host.instruments import Edit, Site
 from fxgraft.inductor.frames import log_source
 from fxgraft.report import Status
 from fxgraft.wrappers import Layout, Spec, Subclass
@@ -22,16 +23,16 @@ FALLBACK = "so torch's own wrapper runs"
 
 def generate(host: Host, spec: Spec, phase: str, **provided: Any) -> Generated | None:
     """The first valid answer to ``spec``, compiled; None if torch's own wrapper must run."""
-    return _Question(host, Site(STAGE, phase)).run(spec, provided)
+    return _Wrapper(host, Site(STAGE, phase)).run(spec, provided)
 
 
 def decline(host: Host, phase: str, reason: str) -> None:
     """Say why nobody was asked, in the name of the plugin that has the last word."""
-    for plugin, _ in host.implementations(HOOK)[-1:]:
+    for plugin in host.implementers(HOOK)[-1:]:
         host.remark(plugin.name, "declined", f"{reason}, {FALLBACK}", Site(STAGE, phase))
 
 
-class _Question:
+class _Wrapper:
     def __init__(self, host: Host, site: Site) -> None:
         self._host, self._site = host, site
         # A model has hundreds of tensors of one type, and the report should say each thing once.
@@ -40,13 +41,13 @@ class _Question:
 
     def run(self, spec: Spec, provided: dict[str, Any]) -> Generated | None:
         while True:
-            failed = len(self._host.journal.failed)
+            failed = len(self._host.state.failed)
             self._pieces.clear()
             inputs = tuple(self._with_pieces(layout, "flatten") for layout in spec.inputs)
             outputs = tuple(self._with_pieces(layout, "rebuild") for layout in spec.outputs)
             whole = self._ask(dataclasses.replace(spec, inputs=inputs, outputs=outputs), provided)
             # A plugin that has failed is out of the compile, with the answers that it gave before.
-            if not self._pieces or len(self._host.journal.failed) == failed:
+            if not self._pieces or len(self._host.state.failed) == failed:
                 break
         for asked, piece in self._pieces.values():
             if whole is not None:
@@ -76,16 +77,17 @@ class _Question:
         return dataclasses.replace(layout, **function)
 
     def _ask(self, spec: Spec, provided: dict[str, Any]) -> Generated | None:
-        while answer := self._host.ask(HOOK, self._site, {"spec": spec}, quiet=True):
+        loaded: list[Generated] = []
+
+        def accept(answer: Answer) -> bool:
             if isinstance(answer.value, Refuse):
                 self._remark(answer.plugin, "declined", answer.value.reason)
-                break
-            try:
-                return load(answer.value, spec, answer.plugin, provided)
-            except PLUGIN_FAULTS as error:
-                message = f"{HOOK}: {describe(error)}"
-                self._host.fail(answer.plugin, message, self._site, cause=error)
-        return None
+            else:
+                loaded.append(load(answer.value, spec, answer.plugin, provided))
+            return True
+
+        Question(self._host, HOOK, self._site).put({"spec": spec}, accept)
+        return next(iter(loaded), None)
 
     def _report(self, spec: Spec, code: Generated) -> None:
         log_source(f"fxgraft_{spec.kind}_wrapper", code.text)
@@ -93,6 +95,8 @@ class _Question:
         self._host.remark(
             code.plugin, "applied", f"wrote the {_title(spec)}", self._site, data=data
         )
+        for instrument in self._host.instruments:
+            instrument.after_edit(self._site, Edit(code.plugin, "the generated code", ""))
 
     def _remark(self, plugin: str, status: Status, message: str) -> None:
         if (plugin, message) not in self._said:

@@ -1,4 +1,4 @@
-"""Finds the PatternSets that a ``match_pattern`` hook can reach, without calling it.
+"""Finds a plugin's PatternSets: those that it states, or else those that its hook can reach.
 
 The host must know the rules ahead of time: the pre_grad stage costs a retrace, which is spared
 if every rule is for post_grad, and a rule that never matched must still be reported.
@@ -12,12 +12,33 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from torch.fx import Node
+
+from fxgraft.context import Context
+from fxgraft.host.discovery import Plugin
+from fxgraft.host.host import Host
+from fxgraft.host.registration import Implementation
 from fxgraft.patterns.rules import PatternSet
 
 _DEPTH = 4
 
 
-def reachable_sets(hook: Callable[..., Any]) -> list[PatternSet]:
+def sets_of(host: Host, plugin: Plugin) -> dict[PatternSet, None]:
+    """A plugin that states its sets and has no ``match_pattern`` is given one that tries them."""
+    if "pattern_sets" not in plugin.hooks:
+        hooks = plugin.hooks.get("match_pattern", ())
+        return dict.fromkeys(rules for hook in hooks for rules in _reachable_sets(hook.function))
+    stated = [rules for some in host.answers_of(plugin, "pattern_sets") for rules in some]
+
+    def match_pattern(node: Node, ctx: Context) -> Any:
+        return next(filter(None, (rules.match(node, ctx) for rules in stated)), None)
+
+    if stated:
+        plugin.hooks.setdefault("match_pattern", [Implementation(match_pattern, ("node", "ctx"))])
+    return dict.fromkeys(stated)
+
+
+def _reachable_sets(hook: Callable[..., Any]) -> list[PatternSet]:
     """Follows the names in the hook's code through globals, closures and attributes."""
     names: dict[str, None] = {}
     found: dict[int, Any] = {id(hook): hook}

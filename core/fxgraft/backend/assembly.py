@@ -1,0 +1,37 @@
+"""Puts a host together with fxgraft's drivers and instruments."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from fxgraft.drivers import match_pattern, rematerialize
+from fxgraft.explain.trace import Trace, begin_trace
+from fxgraft.host.host import Host, Step
+from fxgraft.host.instruments import Instrument
+from fxgraft.reproducers.save import Reproducers
+from fxgraft.verify.instrument import Verification
+from fxgraft.verify.verifier import Verifier
+
+
+class StandardHost(Host):
+    verifier: Verifier | None = None
+    trace: Trace | None = None
+
+    def _make_instruments(self) -> Sequence[Instrument]:
+        instruments: list[Instrument] = []
+        if self.options.verify:
+            self.verifier = Verifier()
+            instruments.append(Verification(self, self.verifier))
+        if self.options.reproducers:
+            instruments.append(Reproducers(self))
+        return instruments
+
+    def drivers(self) -> Iterator[Step]:
+        yield from rematerialize.steps(self)
+        yield from match_pattern.steps(self)
+
+    def attach_explain(self) -> None:
+        """Record this compile, if ``fxgraft explain`` is running."""
+        verifier = self.verifier or Verifier()
+        self.trace = begin_trace(self, lambda: (verifier.seconds, verifier.passed))
+        self.instruments += [self.trace] if self.trace else []

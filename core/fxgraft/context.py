@@ -1,0 +1,73 @@
+"""The ``ctx`` that a pass or a hook receives: its options, and its way to talk to the host."""
+
+from __future__ import annotations
+
+import abc
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import Node
+
+from fxgraft.report import Status
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What ``ctx.ask`` returns: an answer to a hook, and the plugin that gave it."""
+
+    value: Any
+    plugin: str
+
+
+class Context(abc.ABC):
+    """One plugin's view of one stage of a compile. The host makes these."""
+
+    options: Any
+    """An instance of this plugin's ``plugin_options`` dataclass, or None."""
+    stage: str
+    phase: str
+    """What the graph holds: "forward", "backward", "joint" (both) or "inference".
+
+    An "inference" graph is one that autograd does not partition, so a whole training step traced
+    as one graph is one too. At the pre_grad stage the phase is "forward".
+    """
+
+    @abc.abstractmethod
+    def remark(
+        self,
+        status: Status,
+        message: str,
+        node: Node | None = None,
+        *,
+        on_behalf_of: str | None = None,
+        **data: Any,
+    ) -> None:
+        """Add to the report. ``node`` gives the source line; ``data`` must be JSON values.
+
+        ``on_behalf_of`` names the plugin whose quiet refusal turned out to matter. A "failed"
+        remark is a failure like any other, of this plugin or of one that has answered it.
+        """
+
+    @abc.abstractmethod
+    def ask(self, hook: str, *, quiet: bool = False, **arguments: Any) -> Answer | None:
+        """Ask the plugins in order and return the first answer, or None if there is none.
+
+        A ``Refuse`` is returned as the answer's value. It also becomes a "declined" remark,
+        unless ``quiet``: use that to probe, where a refusal costs the user nothing.
+        """
+
+    @abc.abstractmethod
+    def ask_all(self, hook: str, *, quiet: bool = False, **arguments: Any) -> list[Answer]:
+        """As ``ask``, but every plugin is asked, also after a ``Refuse``. None is no answer."""
+
+    @abc.abstractmethod
+    def reject(self, answer: Answer, reason: str, node: Node | None = None) -> None:
+        """Report that ``answer`` is invalid. Its plugin fails, and is not asked again."""
+
+    @abc.abstractmethod
+    def expect_zero_gradient(self, tangent: Node) -> None:
+        """Say that this tangent of a joint graph is large, and that callers rarely supply it.
+
+        The host then spares the memory of autograd's zeros where it can, and
+        ``fxgraft.inductor.gradients.is_zero_gradient`` recognises them without reading them.
+        """

@@ -1,0 +1,67 @@
+"""The one table of what each of fxgraft's hooks may answer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch.fx import GraphModule
+from torch.utils.checkpoint import CheckpointPolicy
+
+from fxgraft.answers import Pass, Refuse, Scale, Split
+from fxgraft.errors import PluginError
+from fxgraft.host.options import check_schema
+from fxgraft.host.registration import declared_hooks
+from fxgraft.patterns import PatternSet
+from fxgraft.patterns.rewrites import Rewrite
+from fxgraft.regions import contract
+from fxgraft.wrappers import Source
+
+Check = Callable[[Any, Mapping[str, Any]], Any]
+"""Takes an answer and the question's arguments. Raises, or returns the answer in its usual form."""
+
+
+def _first(kind: type, name: str, also: Check | None = None) -> Check:
+    """For a hook whose first answer wins."""
+
+    def check(value: Any, arguments: Mapping[str, Any]) -> Any:
+        if value is False:
+            raise PluginError("returned False. Return None to pass, or fxgraft.Refuse(reason).")
+        if not isinstance(value, (kind, Refuse)):
+            raise PluginError(f"returned {value!r}, not {name}, a Refuse or None.")
+        if also is not None and not isinstance(value, Refuse):
+            also(value, arguments)
+        return value
+
+    return check
+
+
+def _list_of(kind: type) -> Check:
+    def check(value: Any, arguments: Mapping[str, Any]) -> list[Any]:
+        items = [value] if isinstance(value, kind) else list(value)
+        for item in items:
+            if not isinstance(item, kind):
+                raise PluginError(f"returned {item!r}, not a fxgraft.{kind.__name__}.")
+        return items
+
+    return check
+
+
+def _is_rooted(rewrite: Rewrite, arguments: Mapping[str, Any]) -> None:
+    if rewrite.match.node is not (node := arguments["node"]):
+        raise PluginError(f"was asked about {node}, and answered for {rewrite.match.node}.")
+
+
+CHECKS: dict[str, Check] = {
+    "plugin_options": lambda schema, _: check_schema(schema),
+    "plugin_hooks": lambda namespace, _: declared_hooks(namespace),
+    "graph_passes": _list_of(Pass),
+    "pattern_sets": _list_of(PatternSet),
+    "propagate_scale": _first(Scale, "a Scale"),
+    "propagate_chunk": _first(Split, "a Split"),
+    "rematerialize": _first(GraphModule, "the graph module"),
+    "checkpoint_policy": _first(CheckpointPolicy, "a torch.utils.checkpoint.CheckpointPolicy"),
+    "detect_regions": _first(object, "", lambda regions, asked: contract(asked["gm"], regions)),
+    "match_pattern": _first(Rewrite, "a Replacement, a Lowering", _is_rooted),
+    "codegen_wrapper": _first(Source, "a wrappers.Source"),
+}
