@@ -38,6 +38,7 @@ from fxgraft.graph import (
     unpacked,
 )
 from fxgraft.inductor import draws
+from fxgraft.inductor.kernels import has_cpp_wrapper
 from fxgraft_remat import replay
 from fxgraft_remat.order import is_product
 from fxgraft_remat.rng import is_random
@@ -85,7 +86,7 @@ def keep_draws(gm: GraphModule, ctx: fxgraft.Context) -> bool:
         if node.target in _READ_LAYOUT_ONLY and len(node.all_input_nodes) == 1:
             _draw_on_blank(node)
     can_save_several = any(map(_is_optional_product, _read_by_backward(graph)))
-    obstacles = {node: reason for node in found if (reason := _obstacle(node))}
+    obstacles = {node: reason for node in found if (reason := _obstacle(node, budget))}
     if obstacles:
         budget = _make_room(gm, budget, can_save_several, obstacles, ctx)
     counts = {"seeded": 0, "replayed": 0, "saved": 0}
@@ -164,12 +165,14 @@ def _may_draw(node: Node) -> bool:
     return bool(tensors(node)) and any(_draws_itself(n) or _wraps_draw(n) for n in members)
 
 
-def _obstacle(node: Node) -> str | None:
+def _obstacle(node: Node, budget: float) -> str | None:
     """Why the draw that ``node`` may make cannot be replayed."""
     if not _draws_itself(node):
         return "it runs inside a higher-order op"
-    if draws.will_be_seeded(node):
-        return None
+    if draws.will_be_seeded(node) and budget > 0:
+        return None  # its seed is saved, so nothing is replayed
+    if has_cpp_wrapper():
+        return "Inductor's C++ wrapper cannot restore the generator's state"
     if effect_of(node) & (Effect.WRITES | Effect.SIDE_EFFECT | Effect.UNKNOWN):
         return "it has a side effect"
     if learns_a_size(node):
@@ -305,7 +308,7 @@ def _tag_late_draw(budget: float, annotations: dict[str, float], node: Node) -> 
         if annotations:
             node.meta["custom"] = dict(annotations)
     elif name.startswith("aten::") and not draws.will_be_seeded(node):
-        node.meta["recompute"] = _REPLAY
+        node.meta["recompute"] = _SAVE if has_cpp_wrapper() else _REPLAY
 
 
 def _name(node: Node) -> str:

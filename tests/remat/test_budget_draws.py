@@ -200,6 +200,15 @@ def test_dynamic_shapes(budget, fallback_random):
             assert_same_draw(function, *inputs(rows=100))
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("fallback_random", [False, True])
+@pytest.mark.parametrize("name", ["dropout", "custom op"])
+def test_the_cpp_wrapper_which_cannot_replay(name, fallback_random):
+    settings = {"cpp_wrapper": True, "fallback_random": fallback_random}
+    with budget_of(0):
+        assert_same_draw(compiled(after_matmul(DRAWS[name]), inductor=settings), *inputs())
+
+
 @pytest.mark.skipif(
     not hasattr(torch.autograd.graph, "region_activation_memory_budget"),
     reason="this torch has no budget for a region",
