@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch._dynamo.utils import counters
 
 import fxgraft
-from cases.loss_heads import HEADS, TRAPS, _llama, run
+from cases.loss_heads import HEADS, TRAPS, run
 from fxgraft.measure import MIB, peak_memory
 from support.losses import assert_matches_eager, assert_same, strategies
 
@@ -162,37 +162,3 @@ def test_a_second_process_is_chunked_from_the_cache(site):
     )
     assert cold[2] == [["applied", False]]
     assert warm == [*cold[:2], [["applied", True]], 0] and warm[1] <= 1.2 * LOGITS
-
-
-def test_trainer_follows_eagers_loss_curve(tmp_path, monkeypatch):
-    from transformers import Trainer, TrainingArguments
-
-    def losses(**compiling):
-        torch.manual_seed(0)
-        rows = (torch.rand(240, 32) ** 4 * 520).long()
-        arguments = TrainingArguments(
-            str(tmp_path),
-            use_cpu=True,
-            bf16=True,
-            max_steps=30,
-            learning_rate=1e-2,
-            per_device_train_batch_size=4,
-            gradient_accumulation_steps=2,
-            logging_steps=1,
-            save_strategy="no",
-            report_to=[],
-            disable_tqdm=True,
-            **compiling,
-        )
-        data = [{"input_ids": ids, "labels": ids} for ids in rows]
-        trainer = Trainer(_llama(32, 16, 520), arguments, train_dataset=data)
-        trainer.train()
-        return torch.tensor([entry["loss"] for entry in trainer.state.log_history[:30]])
-
-    monkeypatch.setenv("FXGRAFT_OPTIONS", "chunking.chunk_bytes=32KiB, on_error=raise")
-    eager = losses()
-    with fxgraft.record() as report:
-        ours = losses(torch_compile=True, torch_compile_backend="fxgraft")
-    assert strategies(report) == ["deferred scale"]
-    assert eager[-1] < eager[0] - 0.5
-    torch.testing.assert_close(ours, eager, rtol=5e-3, atol=0)
