@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from torch.fx import Node
 
 import fxgraft
-from fxgraft_chunking import ops  # noqa: F401  (a cached graph needs them, and runs no pass)
 from fxgraft_chunking.chunk_pass import chunk_losses
-from fxgraft_chunking.chunk_rules import chunk_rule
 from fxgraft_chunking.options import Options
-from fxgraft_chunking.scale_rules import scale_rule
+from fxgraft_chunking.rules.chunk_rules import chunk_rule
+from fxgraft_chunking.rules.scale_rules import scale_rule
+from fxgraft_chunking.runtime import ops  # noqa: F401  (a cached graph needs them, and runs no pass)
 
 __all__: list[str] = []
 

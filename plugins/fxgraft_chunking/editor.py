@@ -14,17 +14,8 @@ from torch.fx.node import map_aggregate
 
 from fxgraft.inductor.fakes import evaluate, same_size
 from fxgraft.inductor.sizes import SizeNodes
-from fxgraft_chunking.nodes import (
-    Declined,
-    aten,
-    has_effect,
-    hint,
-    prims,
-    shape,
-    updates,
-    value,
-    views_of,
-)
+from fxgraft_chunking.declined import Declined
+from fxgraft_chunking.nodes import aten, has_effect, hint, prims, shape, updates, value, views_of
 
 _INHERITED = ("stack_trace", "partitioner_tag", "autograd_backward", "custom", "nn_module_stack")
 
@@ -101,10 +92,9 @@ class Editor:
             return node
         return self.permute(self.contiguous(self.permute(node, order)), inverse(order))
 
-    def sort(self) -> None:
+    def sort(self) -> bool:
         """Restore topological order: a node that comes too early waits for its inputs."""
         nodes = list(self.graph.nodes)
-        position = {node: index for index, node in enumerate(nodes)}
         waits = {node: list(node.all_input_nodes) for node in nodes}
         effects = [node for node in nodes if has_effect(node)]
         for earlier, later in itertools.pairwise(effects):
@@ -114,23 +104,29 @@ class Editor:
             readers = (user for view in views_of(update.all_input_nodes[0]) for user in view.users)
             waits[update] += [n for n in readers if n.op != "output" and not has_effect(n)]
         waits[nodes[-1]] = nodes[:-1]
-        followers: dict[Node, list[Node]] = {node: [] for node in nodes}
-        for node, inputs in waits.items():
-            for source in inputs:
-                followers[source].append(node)
-        missing = {node: len(inputs) for node, inputs in waits.items()}
-        ready = [position[node] for node in nodes if not missing[node]]
-        order = []
-        while ready:
-            order.append(nodes[heapq.heappop(ready)])
-            for follower in followers[order[-1]]:
-                missing[follower] -= 1
-                if not missing[follower]:
-                    heapq.heappush(ready, position[follower])
-        if len(order) != len(nodes):
-            raise Declined("chunking would reorder random ops, mutations or collectives")
+        order = in_dependency_order(nodes, waits)
         for node in order[:-1]:
             nodes[-1].prepend(node)
+        return len(order) == len(nodes)
+
+
+def in_dependency_order(nodes: Sequence[Node], waits: Any = None) -> list[Node]:
+    position = {node: index for index, node in enumerate(nodes)}
+    waits = waits or {n: [s for s in n.all_input_nodes if s in position] for n in nodes}
+    followers: dict[Node, list[Node]] = {node: [] for node in nodes}
+    for node, inputs in waits.items():
+        for source in inputs:
+            followers[source].append(node)
+    missing = {node: len(inputs) for node, inputs in waits.items()}
+    ready = [position[node] for node in nodes if not missing[node]]
+    order = []
+    while ready:
+        order.append(nodes[heapq.heappop(ready)])
+        for follower in followers[order[-1]]:
+            missing[follower] -= 1
+            if not missing[follower]:
+                heapq.heappush(ready, position[follower])
+    return order
 
 
 def inverse(order: Sequence[int]) -> list[int]:

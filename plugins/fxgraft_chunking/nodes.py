@@ -22,15 +22,6 @@ CASTS = (prims.convert_element_type, aten._to_copy)
 FMA = fma.overloadpacket
 
 
-class Declined(Exception):
-    """This loss cannot be chunked, or not in the way that was being tried."""
-
-    def __init__(self, reason: str, node: Node | None = None, by: str | None = None) -> None:
-        """``by`` names the plugin whose rule refused, if one did."""
-        super().__init__(reason)
-        self.reason, self.node, self.by = reason, node, by
-
-
 def packet(node: Any) -> Any:
     """The node's op without its overload; None for anything but a call."""
     if not isinstance(node, Node) or node.op != "call_function":

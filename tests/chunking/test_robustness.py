@@ -13,8 +13,8 @@ from cases.loss_heads import IGNORE, Head, _batched, _flat, run
 from fxgraft.inductor import kernels
 from fxgraft.measure import peak_memory
 from fxgraft.testing import Host, plugin
-from fxgraft_chunking import variants
-from fxgraft_chunking.stages import Stages
+from fxgraft_chunking.runtime import variants
+from fxgraft_chunking.runtime.stages import Stages
 from support.losses import DIM, OPTIONS, ROWS, VOCAB, assert_matches_eager, assert_same, strategies
 
 STRATEGIES = {"deferred": "deferred scale", "recompute": "recompute"}

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch._subclasses import FakeTensorMode
 
-from fxgraft_chunking.program import LEFT_TRANSPOSED, Program, Ref, Step, run_step
+from fxgraft_chunking.runtime.program import LEFT_TRANSPOSED, Program, Ref, Step, run_step
 
 _HEADS = ("aten.mm.default", "aten.addmm.default")
 _TAILS = ("aten.mm.default", LEFT_TRANSPOSED)

@@ -11,9 +11,9 @@ from torch.fx import Node
 
 import fxgraft
 from fxgraft.inductor.fakes import same_size
+from fxgraft_chunking.declined import Declined
 from fxgraft_chunking.nodes import (
     RESHAPES,
-    Declined,
     arguments,
     aten,
     hint,
@@ -23,7 +23,7 @@ from fxgraft_chunking.nodes import (
     shape,
     value,
 )
-from fxgraft_chunking.rows import Layout, Order, is_partial, permuted, sliced
+from fxgraft_chunking.plan.rows import Layout, Order, is_partial, permuted, sliced
 
 
 @dataclass(frozen=True)

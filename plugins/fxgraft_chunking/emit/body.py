@@ -18,19 +18,15 @@ from torch.utils._pytree import tree_map_only
 
 from fxgraft.inductor.nodes import guess_size
 from fxgraft.inductor.sizes import size_key
+from fxgraft_chunking.declined import Declined
 from fxgraft_chunking.editor import Editor, inverse
-from fxgraft_chunking.nodes import (
-    Declined,
-    arguments,
-    aten,
-    is_pointwise,
-    is_tensor,
-    packet,
-    shape,
-    value,
-)
-from fxgraft_chunking.placement import Operand
-from fxgraft_chunking.program import (
+from fxgraft_chunking.emit.trial import BadStep, try_on_fakes
+from fxgraft_chunking.nodes import arguments, aten, is_pointwise, is_tensor, packet, shape, value
+from fxgraft_chunking.plan.placement import Operand
+from fxgraft_chunking.plan.region import Region
+from fxgraft_chunking.plan.rows import Layout, Order, from_base, is_partial, to_base
+from fxgraft_chunking.rules.scale_rules import is_zero
+from fxgraft_chunking.runtime.program import (
     LEFT_TRANSPOSED,
     Program,
     Ref,
@@ -40,10 +36,6 @@ from fxgraft_chunking.program import (
     Step,
     op_name,
 )
-from fxgraft_chunking.region import Region
-from fxgraft_chunking.rows import Layout, Order, from_base, is_partial, to_base
-from fxgraft_chunking.scale_rules import is_zero
-from fxgraft_chunking.trial import BadStep, try_on_fakes
 
 _TRIAL_ROWS = (2, 3, 1)
 """A wrong size can equal one of these by chance, or broadcast with 1, but cannot fit all three."""

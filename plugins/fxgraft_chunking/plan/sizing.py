@@ -9,11 +9,12 @@ from typing import Any
 from torch.fx import Node
 
 from fxgraft.inductor.sizes import size_key
-from fxgraft_chunking.nodes import Declined, count, elements, hint, shape, value
+from fxgraft_chunking.declined import Declined
+from fxgraft_chunking.nodes import count, elements, hint, shape, value
 from fxgraft_chunking.options import Options
-from fxgraft_chunking.region import Region
-from fxgraft_chunking.schedule import Loop
-from fxgraft_chunking.seeds import depth
+from fxgraft_chunking.plan.region import Region
+from fxgraft_chunking.plan.schedule import Loop
+from fxgraft_chunking.plan.seeds import depth
 
 MIB = 1 << 20
 SMALL_LOGITS = 32 * MIB
@@ -43,7 +44,7 @@ class Sizing:
     saved_bytes: int
 
 
-def choose(region: Region, loops: list[Loop], options: Options) -> Sizing:
+def choose_size(region: Region, loops: list[Loop], options: Options) -> Sizing:
     """Raises Declined where the default size would save nothing."""
     row_bytes = max(
         (region.layouts[n].width(shape(n)) * value(n).dtype.itemsize for n in region.costly),
@@ -85,7 +86,3 @@ def _default_rows(seed: Node, rows: int, row_bytes: int) -> int:
     useful = min(depth(seed), most, most_bytes // row_bytes)
     preferred = max(needed, useful, least_bytes // row_bytes)
     return min(preferred, max(fewest // 2, rows // 4))
-
-
-def as_text(size: int) -> str:
-    return f"{size / MIB:.1f} MiB" if abs(size) >= MIB else f"{size / 1024:.0f} KiB"

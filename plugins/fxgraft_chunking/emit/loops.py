@@ -1,4 +1,4 @@
-"""Replaces a region by calls of the loop op."""
+"""Replaces a plan's region by calls of the loop op, inside the plan's excerpt."""
 
 from __future__ import annotations
 
@@ -11,61 +11,68 @@ import torch
 from torch.fx import Node
 
 from fxgraft.inductor.ops import auto_functionalized
-from fxgraft_chunking import ops
-from fxgraft_chunking.body import Body
-from fxgraft_chunking.deferral import Deferral
-from fxgraft_chunking.editor import Editor
+from fxgraft_chunking.declined import Declined
+from fxgraft_chunking.emit.body import Body
 from fxgraft_chunking.nodes import (
     CASTS,
-    Declined,
     aten,
-    closure,
-    is_backward,
-    is_tangent,
     packet,
     shape,
-    updates,
     value,
     views_of,
 )
-from fxgraft_chunking.region import Region
-from fxgraft_chunking.schedule import Loop, body
+from fxgraft_chunking.plan.deferral import Deferral
+from fxgraft_chunking.plan.planner import Plan
+from fxgraft_chunking.plan.schedule import Loop, body
+from fxgraft_chunking.runtime import ops
 
 
-class Emitter:
-    def __init__(self, editor: Editor, region: Region, chunk_rows: Any, chunk_bytes: int) -> None:
-        self._editor, self._region, self._chunk_rows = editor, region, chunk_rows
-        self._chunk_bytes = chunk_bytes
-        self._new: dict[Node, Node] = {}
-        """What replaces each member that has left a loop."""
-        self._calls: list[Node] = []
+def write_loops(plan: Plan) -> list[Node]:
+    """Edit the plan's excerpt, and return the calls that run its loops. Raises Declined."""
+    writer = _LoopWriter(plan)
+    if plan.deferral is None:
+        writer.recompute(plan.loops)
+    else:
+        writer.defer(plan.loops[1], plan.deferral)
+    for old, new in writer.replacements.items():
+        old.replace_all_uses_with(new)
+    return writer.calls
 
-    def recomputing(self, loops: list[Loop]) -> None:
+
+class _LoopWriter:
+    """Adds nodes at the end of the excerpt. Splicing gives them their place in the graph."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._editor, self._region, self._size = plan.region.editor, plan.region, plan.size
+        self._end = plan.excerpt.output
+        self.replacements: dict[Node, Node] = {}
+        """For each member that is a result of a loop, its value outside."""
+        self.calls: list[Node] = []
+
+    def recompute(self, loops: list[Loop]) -> None:
         for loop in loops:
-            with self._editor.before(self._place(loop), like=loop.results[0]):
+            with self._editor.before(self._end, like=loop.results[0]):
                 code = self._body(loop, {}, ())
                 self._finish(code, loop.results, self._run(code))
-        self._commit()
 
-    def deferring(self, loops: list[Loop], deferral: Deferral) -> None:
-        editor, (first, second) = self._editor, loops
-        early = [node for node in first.results if self._region.outside_users(node)]
-        with editor.before(self._place(first), like=self._region.seed):
-            code = self._body(Loop(early + second.results), self._at_one(deferral), deferral.scaled)
+    def defer(self, backward: Loop, deferral: Deferral) -> None:
+        editor, merged = self._editor, deferral.merged
+        count = len(merged.results) - len(backward.results)
+        with editor.before(self._end, like=self._region.seed):
+            code = self._body(merged, self._at_one(deferral), deferral.scaled)
             outputs = self._run(code)
-            self._finish(code, early, outputs[: len(early)])
+            self._finish(code, merged.results[:count], outputs[:count])
 
-        with editor.before(self._place(second), like=second.results[0]):
+        with editor.before(self._end, like=backward.results[0]):
             factor = self._finite_or_nan(editor.reshape(deferral.factor, []))
-            late = [
+            gradients = [
                 self._scaled(output, factor) if node in deferral.scaled else output
-                for node, output in zip(second.results, outputs[len(early) :])
+                for node, output in zip(backward.results, outputs[count:])
             ]
             if deferral.zeros:
-                fallback = self._body(Loop(second.results), {}, deferral.scaled)
-                late = self._redo(fallback, late, deferral.zeros)
-            self._finish(code, second.results, late)
-        self._commit()
+                fallback = self._body(Loop(backward.results), {}, deferral.scaled)
+                gradients = self._redo(fallback, gradients, deferral.zeros)
+            self._finish(code, backward.results, gradients)
 
     def _finite_or_nan(self, factor: Node) -> Node:
         """Eager applies an infinite factor before it sums terms of both signs, which gives NaN."""
@@ -82,11 +89,6 @@ class Emitter:
         product = call(aten.mul.Tensor, gradient, factor)
         return call(aten.where.self, call(aten.eq.Scalar, gradient, 0), gradient, product)
 
-    def _place(self, loop: Loop) -> Node:
-        """The first outside user of a result: the loop waits until it is needed."""
-        users = {user for node in loop.results for user in self._region.outside_users(node)}
-        return next((n for n in self._editor.graph.nodes if n in users), loop.results[-1])
-
     def _at_one(self, deferral: Deferral) -> dict[Node, Node]:
         """Copies of the scaled nodes outside the loop, at a factor of 1."""
         editor = self._editor
@@ -102,7 +104,7 @@ class Emitter:
 
     def _body(self, loop: Loop, stand_ins: Mapping[Node, Node], scaled: Collection[Node]) -> Body:
         region = self._region
-        code = Body(self._editor, region, body(region, loop), {**self._new, **stand_ins})
+        code = Body(self._editor, region, body(region, loop), {**self.replacements, **stand_ins})
         for node in loop.results:
             dtype = value(node).dtype
             # A value that is summed or scaled later stays in fp32, to be rounded just once.
@@ -119,19 +121,19 @@ class Emitter:
         except TypeError as error:
             raise Declined(str(error), self._region.seed) from None
         code.check()
-        rows = {"rows": self._region.rows, "chunk_rows": self._chunk_rows}
+        rows = {"rows": self._region.rows, "chunk_rows": self._size.chunk_rows}
         return {"program": text, "tensors": code.tensors, "sizes": code.sizes, **rows}
 
     def _run(self, code: Body) -> list[Node]:
-        self._calls.append(self._editor.call(ops.loop, *self._arguments(code).values()))
-        self._calls[-1].meta["scratch_bytes"] = self._chunk_bytes  # for fxgraft explain
-        return self._items(self._calls[-1])
+        self.calls.append(self._editor.call(ops.loop, *self._arguments(code).values()))
+        self.calls[-1].meta["scratch_bytes"] = self._size.chunk_bytes  # for fxgraft explain
+        return self._items(self.calls[-1])
 
     def _redo(self, code: Body, results: list[Node], zeros: list[Node]) -> list[Node]:
         """The graph is functional, so the op is wrapped. Inductor makes it in-place again."""
         arguments = {"results": results, "assumed_zero": zeros, **self._arguments(code)}
-        self._calls.append(self._editor.call(auto_functionalized, ops.redo, **arguments))
-        return self._items(self._editor.call(operator.getitem, self._calls[-1], 1))
+        self.calls.append(self._editor.call(auto_functionalized, ops.redo, **arguments))
+        return self._items(self._editor.call(operator.getitem, self.calls[-1], 1))
 
     def _items(self, node: Node) -> list[Node]:
         return [self._editor.call(operator.getitem, node, i) for i in range(len(value(node)))]
@@ -140,40 +142,7 @@ class Emitter:
         for node, output in zip(members, outputs):
             if not (value(output).dtype == torch.float32 and _is_upcast(node)):
                 output = self._editor.cast(output, value(node).dtype)
-            self._new[node] = code.restore(node, output)
-
-    def _commit(self) -> None:
-        graph = self._editor.graph
-        for old, new in self._new.items():
-            old.replace_all_uses_with(new)
-        self._editor.sort()
-        graph.eliminate_dead_code()
-        late = closure(filter(is_tangent, graph.nodes), lambda node: node.users)
-        for call in (call for call in self._calls if call.users):
-            if call in late:
-                self._shield_from_mutation(call)
-            elif not is_backward(call):
-                _mark_forward(call)
-
-    def _shield_from_mutation(self, call: Node) -> None:
-        """The backward rebuilds the logits, so it must not see an input that was updated since."""
-        updated = (update.all_input_nodes[0] for update in updates(self._editor.graph))
-        mutated = {view for node in updated for view in views_of(node)}
-        for source in call.all_input_nodes:
-            if source in mutated:
-                first = self._calls[0]
-                with self._editor.before(first if first is not call else call, like=first):
-                    kept = self._editor.call(ops.keep, source)
-                kept.meta["partitioner_tag"] = "must_be_in_forward"
-                call.replace_input_with(source, kept)
-                self._editor.sort()
-
-
-def _mark_forward(call: Node) -> None:
-    for node in closure([call], lambda n: filter(is_backward, n.all_input_nodes)):
-        node.meta.pop("autograd_backward", None)
-        if node.meta.get("partitioner_tag") == "is_backward":
-            node.meta["partitioner_tag"] = "is_forward"
+            self.replacements[node] = code.restore(node, output)
 
 
 def _is_upcast(node: Node) -> bool:

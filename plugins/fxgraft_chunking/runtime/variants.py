@@ -10,8 +10,8 @@ from torch import Tensor
 
 import fxgraft
 from fxgraft.inductor.kernels import RowKernel
-from fxgraft_chunking.program import loads
-from fxgraft_chunking.stages import Stages
+from fxgraft_chunking.runtime.program import loads
+from fxgraft_chunking.runtime.stages import Stages
 
 MAX_VARIANTS = 8
 """A loop whose other sizes keep changing, like a contrastive loss's, stops compiling for each."""

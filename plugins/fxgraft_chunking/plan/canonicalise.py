@@ -10,7 +10,6 @@ import torch
 from torch.fx import Node
 
 from fxgraft.inductor.fakes import same_size
-from fxgraft_chunking.chunk_rules import reduced_dims
 from fxgraft_chunking.editor import Editor
 from fxgraft_chunking.nodes import (
     CASTS,
@@ -24,10 +23,11 @@ from fxgraft_chunking.nodes import (
     shape,
     value,
 )
-from fxgraft_chunking.rows import Layout
+from fxgraft_chunking.plan.rows import Layout
+from fxgraft_chunking.rules.chunk_rules import reduced_dims
 
 
-def respell(editor: Editor, node: Node, layout: Layout | None = None) -> dict[Node, Node]:
+def canonicalise(editor: Editor, node: Node, layout: Layout | None = None) -> dict[Node, Node]:
     """Add the canonical form of ``node``, and return the nodes that it should replace, with what.
 
     Those are ``node`` itself or all of its users, and none if it is canonical already.

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._subclasses import FakeTensorMode
 
 from fxgraft.inductor.nodes import guess_size
-from fxgraft_chunking.program import Program, Step, resolve, run_step
+from fxgraft_chunking.runtime.program import Program, Step, resolve, run_step
 
 
 class BadStep(Exception):

@@ -50,7 +50,7 @@ def candidates(graph: Graph) -> list[Node]:
     return sorted(found, key=lambda node: -elements(node))
 
 
-def ends_in_loss(seed: Node) -> bool:
+def ends_in_loss(seed: Node, is_whole_step: bool) -> bool:
     """Whether the forward only ever summarises this result.
 
     The hidden layer of an MLP or the input of attention goes on into another heavy op. Chunking
@@ -72,8 +72,7 @@ def ends_in_loss(seed: Node) -> bool:
     summaries = closure(
         small - large, lambda n: () if is_backward(n) else (u for u in n.users if u not in large)
     )
-    whole_step = not any(map(is_tangent, seed.graph.find_nodes(op="placeholder")))
-    return any(node.op == "output" or (whole_step and is_backward(node)) for node in summaries)
+    return any(node.op == "output" or (is_whole_step and is_backward(node)) for node in summaries)
 
 
 def leaves_without_loss(seed: Node) -> bool:

@@ -14,10 +14,10 @@ import torch
 from torch.fx import Node
 
 import fxgraft
+from fxgraft_chunking.declined import Declined
 from fxgraft_chunking.editor import Editor
 from fxgraft_chunking.nodes import (
     MATMULS,
-    Declined,
     aten,
     closure,
     has_effect,
@@ -29,15 +29,28 @@ from fxgraft_chunking.nodes import (
     tensors,
     value,
 )
-from fxgraft_chunking.placement import Operand, Placement, Placer
-from fxgraft_chunking.respell import respell
-from fxgraft_chunking.rows import Layout
-from fxgraft_chunking.seeds import SHRINK, depth
+from fxgraft_chunking.plan.canonicalise import canonicalise
+from fxgraft_chunking.plan.placement import Operand, Placement, Placer
+from fxgraft_chunking.plan.rows import Layout
+from fxgraft_chunking.plan.seeds import SHRINK, depth
 
 
 class Region:
-    def __init__(self, editor: Editor, ctx: fxgraft.Context, seed: Node, dim: int) -> None:
-        """Raises Declined. ``dim`` is the dimension of ``seed`` that holds the rows."""
+    def __init__(self, seed: Node, dim: int, ctx: fxgraft.Context) -> None:
+        """Raises Declined. ``dim`` is the dimension of the matmul ``seed`` that holds the rows.
+
+        This rewrites ops in the graph of ``seed``, which should therefore be an excerpt.
+        """
+        self.editor, self._placer = Editor(seed.graph), Placer(ctx)
+        if packet(seed) is aten.bmm:
+            reshaped = canonicalise(self.editor, seed).get(seed)
+            if reshaped is None:
+                raise Declined("the logits come from a batch of different matrices", seed)
+            self.editor.replace(seed, reshaped)
+            seed = reshaped.all_input_nodes[0]
+        if hint(shape(seed)[dim]) < 2:
+            raise Declined("the logits have only one row", seed)
+
         self.seed, self.rows = seed, shape(seed)[dim]
         self.members: dict[Node, Placement] = {}
         self.layouts: dict[Node, Layout] = {}
@@ -45,7 +58,6 @@ class Region:
         self.wide: dict[Node, None] = {}
         self.costly: set[Node] = set()
         """The wide members that take a matmul to rebuild."""
-        self._editor, self._placer = editor, Placer(ctx)
         self._narrow_width = max(depth(seed), hint(shape(seed)[1 - dim]) // SHRINK)
         self._tried: set[Node] = set()
         self._leads_on: dict[Node, None] = {}
@@ -74,7 +86,7 @@ class Region:
 
     def _grow(self) -> bool:
         size = len(self.members), len(self._tried)
-        for node in list(self._editor.graph.nodes):
+        for node in list(self.editor.graph.nodes):
             if node.op == "call_function" and node not in self.members and node.users:
                 self._push(node)
         self._leads_on = closure(self.members, lambda node: node.users)
@@ -93,11 +105,11 @@ class Region:
             return
         self._tried.add(node)
         if packet(node) in (aten.sym_size, aten.sym_numel, aten.sym_stride):
-            node.replace_all_uses_with(self._editor.size(value(node)))
+            node.replace_all_uses_with(self.editor.size(value(node)))
             return
         known = {source: self.layouts[source] for source in sources}
         previous = node.prev
-        if replacements := respell(self._editor, node, known[sources[0]]):
+        if replacements := canonicalise(self.editor, node, known[sources[0]]):
             added = list(_between(previous, node))
             self._replace(node, replacements)
             for new in added:
@@ -129,7 +141,7 @@ class Region:
             return False
         if packet(node) in MATMULS and hint(layout.width(shape(node))) <= depth(node):
             return False
-        if replacements := respell(self._editor, node):
+        if replacements := canonicalise(self.editor, node):
             self._replace(node, replacements)
             return node in replacements and self._pull(replacements[node], layout)
         placement = self._placer.backward(node, layout)
@@ -152,7 +164,7 @@ class Region:
             for table in (self.members, self.layouts, self.wide):
                 table.pop(old, None)
             self.costly.discard(old)
-            self._editor.graph.erase_node(old)
+            self.editor.graph.erase_node(old)
 
     def _redirect(self, user: Node, old: Node, new: Node) -> None:
         """Every change of an input goes through here, since placements name inputs by node."""
@@ -196,7 +208,7 @@ class Region:
 
         What remains to leave the loop whole must be returned by the function anyway.
         """
-        graph = self._editor.graph
+        graph = self.editor.graph
         for node in [node for node in reversed(graph.nodes) if node in self.wide]:
             users = [user for user in self.outside_users(node) if user.users or user.op == "output"]
             is_cheap = node not in self.costly and node.target is not operator.getitem

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from fxgraft.inductor.gradients import is_zero_gradient
-from fxgraft_chunking.loop import allocate_results, run_loop
-from fxgraft_chunking.program import loads
+from fxgraft_chunking.runtime.loop import allocate_results, run_loop
+from fxgraft_chunking.runtime.program import loads
 
 _LOOP = "str program, Tensor[] tensors, SymInt[] sizes, SymInt rows, SymInt chunk_rows"
 _library = torch.library.Library("fxgraft_chunking", "FRAGMENT")

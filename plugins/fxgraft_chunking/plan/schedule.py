@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from torch.fx import Node
 
 from fxgraft_chunking.nodes import closure, is_tangent
-from fxgraft_chunking.region import Region
+from fxgraft_chunking.plan.region import Region
 
 BACKWARD = 1000
 

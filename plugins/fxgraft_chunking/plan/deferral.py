@@ -13,8 +13,8 @@ import torch
 from torch.fx import Node
 
 import fxgraft
+from fxgraft_chunking.declined import Declined
 from fxgraft_chunking.nodes import (
-    Declined,
     closure,
     elements,
     has_effect,
@@ -25,8 +25,8 @@ from fxgraft_chunking.nodes import (
     tensors,
     value,
 )
-from fxgraft_chunking.region import Region
-from fxgraft_chunking.schedule import Loop, phases
+from fxgraft_chunking.plan.region import Region
+from fxgraft_chunking.plan.schedule import Loop, phases
 
 
 @dataclass
@@ -36,6 +36,8 @@ class Deferral:
     """The tangents that are taken to be zero."""
     scaled: list[Node]
     """The nodes that carry the factor, in graph order."""
+    merged: Loop
+    """The one loop that runs: the forward's results, and then the backward's."""
 
 
 def plan_deferral(region: Region, loops: list[Loop], ctx: fxgraft.Context) -> Deferral:
@@ -71,7 +73,9 @@ def plan_deferral(region: Region, loops: list[Loop], ctx: fxgraft.Context) -> De
             scales[node] = _propagate(node, carried, ctx)
     if any(t.dtype == torch.float16 for node in scales for t in tensors(node)):
         raise Declined("fp16 gradients would underflow or overflow without their scale")
-    return Deferral(factor, zeros, [node for node in scales if node not in given])
+    forward = [node for node in loops[0].results if region.outside_users(node)]
+    scaled = [node for node in scales if node not in given]
+    return Deferral(factor, zeros, scaled, Loop(forward + late))
 
 
 def _wide_elements(region: Region) -> int:

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from fxgraft_chunking.matmuls import write_product
-from fxgraft_chunking.program import Program, Result, loads, resolve, run_step
-from fxgraft_chunking.variants import Variant, variant_for
+from fxgraft_chunking.runtime.matmuls import write_product
+from fxgraft_chunking.runtime.program import Program, Result, loads, resolve, run_step
+from fxgraft_chunking.runtime.variants import Variant, variant_for
 
 
 def allocate_results(

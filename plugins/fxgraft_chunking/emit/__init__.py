@@ -1,0 +1,1 @@
+"""Carries out a plan: writes its loops, and puts them in the graph."""

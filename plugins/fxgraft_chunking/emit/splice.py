@@ -1,0 +1,89 @@
+"""Moves the edits that were made in excerpts into the graph that they were copied from."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+
+from torch.fx import Graph, Node, map_arg
+
+from fxgraft_chunking.editor import Editor, in_dependency_order
+from fxgraft_chunking.nodes import closure, is_backward, is_tangent, updates, views_of
+from fxgraft_chunking.plan.excerpt import Excerpt
+from fxgraft_chunking.runtime import ops
+
+
+class Splicer:
+    """``splice`` leaves the graph out of order, so that ``finish`` can sort it once for all."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._calls: list[list[Node]] = []
+        """For each excerpt, the calls that run its loops."""
+
+    def splice(self, excerpt: Excerpt, calls: Sequence[Node]) -> None:
+        live = closure(
+            (node for node in excerpt.graph.nodes if node.is_impure()),
+            lambda node: node.all_input_nodes,
+        )
+        real = {copy: node for node, copy in excerpt.copies.items()}
+        added = []
+        for node in in_dependency_order([n for n in excerpt.graph.nodes if n in live]):
+            if node.op != "call_function":
+                continue
+            if node not in real:
+                real[node] = self._graph.node_copy(node, real.__getitem__)
+                added.append(real[node])
+                continue
+            args, kwargs = map_arg((node.args, node.kwargs), real.__getitem__)
+            if [real[source] for source in node.all_input_nodes] != real[node].all_input_nodes:
+                real[node].args, real[node].kwargs = args, kwargs
+
+        inside = {real[node] for node in real if node.op == "call_function"}
+        for old, new in zip(excerpt.exports, excerpt.output.args[0]):  # type: ignore[arg-type]
+            if real[new] is not old:
+                old.replace_all_uses_with(real[new], lambda user: user not in inside)
+        for node, copy in reversed(excerpt.copies.items()):
+            if copy not in live:
+                self._graph.erase_node(node)
+
+        # A loop waits until it is needed, so that its results take memory for the shortest time.
+        for node in reversed(added):
+            min(node.users).prepend(node)
+        for node in reversed(added):
+            if node.target is operator.getitem:
+                node.all_input_nodes[0].append(node)
+        self._calls.append([real[call] for call in calls if call in live])
+
+    def finish(self) -> bool:
+        """Returns False if no order of the graph keeps its side effects in their order."""
+        graph, editor = self._graph, Editor(self._graph)
+        late = closure(filter(is_tangent, graph.nodes), lambda node: node.users)
+        updated = {view for node in updates(graph) for view in views_of(node.all_input_nodes[0])}
+        for calls in self._calls:
+            for call in calls:
+                if call in late:
+                    for source in filter(updated.__contains__, call.all_input_nodes):
+                        _read_old_value(editor, call, source, calls[0])
+                elif not is_backward(call):
+                    _mark_forward(call)
+        if not editor.sort():
+            return False
+        graph.eliminate_dead_code()
+        return True
+
+
+def _read_old_value(editor: Editor, call: Node, source: Node, first_call: Node) -> None:
+    """The backward rebuilds the logits, so it needs a copy of an input that the forward updates."""
+    with editor.before(first_call):
+        kept = editor.call(ops.keep, source)
+    kept.meta["partitioner_tag"] = "must_be_in_forward"
+    call.replace_input_with(source, kept)
+
+
+def _mark_forward(call: Node) -> None:
+    """Tell the partitioner that the backward's nodes which this loop reads now run before it."""
+    for node in closure([call], lambda n: filter(is_backward, n.all_input_nodes)):
+        node.meta.pop("autograd_backward", None)
+        if node.meta.get("partitioner_tag") == "is_backward":
+            node.meta["partitioner_tag"] = "is_forward"

@@ -1,0 +1,112 @@
+"""Copies the nodes around one matmul into a graph of their own, for the planner to work on.
+
+Planning rewrites ops into a canonical form and may then give up, so it needs a copy. Copying only
+what a loop could take in keeps the cost of each attempt independent of the size of the model.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection, Iterator
+
+import torch
+from torch.fx import Graph, Node
+from torch.utils.flop_counter import flop_registry
+
+from fxgraft.inductor.sizes import size_key
+from fxgraft_chunking.editor import in_dependency_order
+from fxgraft_chunking.nodes import (
+    CASTS,
+    MATMULS,
+    closure,
+    elements,
+    is_tangent,
+    is_tensor,
+    is_view,
+    packet,
+    shape,
+    value,
+)
+from fxgraft_chunking.plan.seeds import SHRINK, depth, row_dims
+
+
+class Excerpt:
+    """What the copied nodes read from the rest of the graph arrives as placeholders.
+
+    What the rest reads from them leaves through ``output``, in the order of ``exports``.
+    """
+
+    def __init__(self, seed: Node, size_sources: Collection[Node]) -> None:
+        """``size_sources`` are inputs of the graph from which any symbolic size can be computed."""
+        nodes = _select(seed)
+        self.graph = Graph(owning_module=seed.graph.owning_module)
+        self.copies: dict[Node, Node] = {}
+        """The copy or the placeholder of each original node, in dependency order."""
+        read = (source for node in nodes for source in node.all_input_nodes if source not in nodes)
+        for node in dict.fromkeys([*size_sources, *read]):
+            self.copies[node] = self.graph.placeholder(node.name)
+            self.copies[node].meta = dict(node.meta)
+            if node.op == "placeholder":
+                self.copies[node].target = node.target  # a tangent is known by this
+        for node in in_dependency_order(sorted(nodes)):
+            self.copies[node] = self.graph.node_copy(node, self.copies.__getitem__)
+        self.exports = [node for node in nodes if any(user not in nodes for user in node.users)]
+        self.output = self.graph.output([self.copies[node] for node in self.exports])
+
+
+def size_sources(graph: Graph) -> list[Node]:
+    """The first input that has each symbolic size. A plain integer goes before a tensor's size."""
+    sources: dict[object, Node] = {}
+    for node in sorted(graph.find_nodes(op="placeholder"), key=is_tensor):
+        for size in shape(node) if is_tensor(node) else [value(node)]:
+            if isinstance(size, torch.SymInt):
+                sources.setdefault(size_key(size), node)
+    return list(dict.fromkeys(sources.values()))
+
+
+def _select(seed: Node) -> dict[Node, None]:
+    """The large values around ``seed``, their users, and what the planner must see of the rest.
+
+    A node too many costs only time. A node too few stays outside the loop.
+    """
+    large = closure([seed], lambda node: _large_neighbours(node, seed))
+    users = (user for node in large for user in node.users if user.op == "call_function")
+    core = closure([*large, *users], lambda node: filter(_passes_on, node.users))
+
+    # Paths from the core back into it, or from a tangent, decide how many loops it takes.
+    ancestors = closure(core, lambda node: node.all_input_nodes)
+    tangents = filter(is_tangent, ancestors)
+    between = closure([*core, *tangents], lambda n: (u for u in n.users if u in ancestors))
+
+    # Rules look at how a constant was made, to recognise zeros and ranges.
+    inputs = (node for node in ancestors if node.op != "call_function")
+    varying = closure(
+        inputs, lambda n: () if _is_number(n) else (u for u in n.users if u in ancestors)
+    )
+    return closure(
+        (node for node in between if node.op == "call_function"),
+        lambda node: (source for source in node.all_input_nodes if source not in varying),
+    )
+
+
+def _large_neighbours(node: Node, seed: Node) -> Iterator[Node]:
+    """The users and inputs that could be as wide as the logits. Other heavy ops end the search."""
+    sources = [] if packet(node) in MATMULS else node.all_input_nodes
+    bound = min(elements(node), elements(seed))
+    for other in (*node.users, *sources):
+        if other.op != "call_function" or elements(other) <= depth(seed):
+            continue
+        if packet(other) in flop_registry:
+            if packet(other) in MATMULS and row_dims(other):
+                yield other
+        elif (other in node.users and _passes_on(other)) or elements(other) * SHRINK > bound:
+            yield other
+
+
+def _passes_on(node: Node) -> bool:
+    """Whether it only views, unpacks or casts its input."""
+    return is_view(node) or node.target is operator.getitem or packet(node) in CASTS
+
+
+def _is_number(node: Node) -> bool:
+    return isinstance(value(node), (int, float, *torch.types.py_sym_types))

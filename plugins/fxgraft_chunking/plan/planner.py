@@ -1,0 +1,106 @@
+"""Finds the plan for the loss on one matmul. It edits nothing but its own excerpt of the graph."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from torch.fx import Graph, Node
+
+import fxgraft
+from fxgraft.inductor.kernels import has_cpp_wrapper
+from fxgraft.inductor.nodes import flops
+from fxgraft.inductor.sizes import size_hint
+from fxgraft_chunking.declined import Declined
+from fxgraft_chunking.nodes import is_backward, shape
+from fxgraft_chunking.options import Options
+from fxgraft_chunking.plan.deferral import Deferral, plan_deferral
+from fxgraft_chunking.plan.excerpt import Excerpt, size_sources
+from fxgraft_chunking.plan.region import Region
+from fxgraft_chunking.plan.schedule import Loop, body, schedule
+from fxgraft_chunking.plan.seeds import row_dims
+from fxgraft_chunking.plan.sizing import Sizing, choose_size
+
+
+@dataclass
+class Plan:
+    """How one loss would be chunked. Its nodes, other than ``seed``, are the excerpt's."""
+
+    seed: Node
+    excerpt: Excerpt
+    region: Region
+    loops: list[Loop]
+    size: Sizing
+    deferral: Deferral | None = None
+    obstacle: Declined | None = None
+    """Why the scale is not deferred, where there is a later loop to defer."""
+
+    @property
+    def strategy(self) -> Literal["deferred scale", "recompute", "single pass"]:
+        if self.deferral is not None:
+            return "deferred scale"
+        return "recompute" if len(self.loops) > 1 else "single pass"
+
+    @property
+    def flops(self) -> int:
+        """The floating-point operations in the matmuls of all the loops."""
+        loops = self.loops if self.deferral is None else [self.deferral.merged]
+        return sum(flops(node) for loop in loops for node in body(self.region, loop))
+
+    @property
+    def extra_flops(self) -> int:
+        """The part of ``flops`` that repeats work which the unchunked graph does once."""
+        once = Loop([node for loop in self.loops for node in loop.results])
+        return self.flops - sum(map(flops, body(self.region, once)))
+
+
+class Planner:
+    def __init__(self, graph: Graph, ctx: fxgraft.Context, options: Options) -> None:
+        self._ctx, self._options = ctx, options
+        self._size_sources = size_sources(graph)
+
+    def plan(self, seed: Node) -> Plan:
+        """Raises Declined if the loss on the matmul ``seed`` cannot be chunked."""
+        if has_cpp_wrapper():
+            raise Declined("Inductor's C++ wrapper cannot call the loop. Turn cpp_wrapper off")
+        if any(size_hint(size) is None for size in shape(seed)):
+            raise Declined("the size of the logits depends on the data")
+        excerpt, region, loops = self._fewest_loops(seed)
+        plan = Plan(seed, excerpt, region, loops, choose_size(region, loops, self._options))
+        if len(loops) > 1:
+            self._try_to_defer(plan)
+        # Each extra loop repeats the large matmul, so allow only one unless the user set
+        # chunk_bytes.
+        if len(loops) > (2 if self._options.chunk_bytes is None else 5):
+            raise Declined(f"it takes totals over all rows, and would need {len(loops)} passes")
+        return plan
+
+    def _fewest_loops(self, seed: Node) -> tuple[Excerpt, Region, list[Loop]]:
+        """Try each dimension that could hold the rows, until one needs a single forward loop."""
+        found, refusals = [], []
+        for dim in row_dims(seed):
+            excerpt = Excerpt(seed, self._size_sources)
+            try:
+                region = Region(excerpt.copies[seed], dim, self._ctx)
+            except Declined as declined:
+                refusals.append(declined)
+                continue
+            loops = schedule(region)
+            found.append((excerpt, region, loops))
+            if sum(not is_backward(loop.results[0]) for loop in loops) == 1:
+                break
+        # Splitting the other dimension may avoid a refusal, but is not worth many more loops.
+        if not found or (refusals and len(found[0][2]) > 2):
+            raise refusals[0]
+        return min(found, key=lambda choice: len(choice[2]))
+
+    def _try_to_defer(self, plan: Plan) -> None:
+        if self._options.strategy == "recompute":
+            plan.obstacle = Declined("chunking.strategy asks for it")
+            return
+        try:
+            plan.deferral = plan_deferral(plan.region, plan.loops, self._ctx)
+        except Declined as obstacle:
+            if self._options.strategy == "deferred":
+                raise
+            plan.obstacle = obstacle

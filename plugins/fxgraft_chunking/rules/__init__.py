@@ -1,0 +1,1 @@
+"""The built-in answers to ``propagate_chunk`` and ``propagate_scale``, one op at a time."""
