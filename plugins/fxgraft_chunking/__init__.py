@@ -1,17 +1,18 @@
-"""The ``chunking`` built-in: computes a loss a few rows at a time, never holding its logits."""
+"""The ``chunking`` built-in: computes a loss a few rows at a time, never holding its logits.
+
+A graph from the cache needs the custom ops and runs no pass. So the ops are defined here at once,
+and all else is imported when it is first asked for.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 import fxgraft
-from fxgraft_chunking.chunk_pass import chunk_losses
 from fxgraft_chunking.options import Options
-from fxgraft_chunking.rules.chunk_rules import chunk_rule
-from fxgraft_chunking.rules.scale_rules import scale_rule
-from fxgraft_chunking.runtime import ops  # noqa: F401  (a cached graph needs them, and runs no pass)
+from fxgraft_chunking.runtime import ops  # noqa: F401
 
 __all__: list[str] = []
 
@@ -23,13 +24,21 @@ def plugin_options() -> type:
 
 @fxgraft.hookimpl
 def graph_passes() -> list[fxgraft.Pass]:
-    return [fxgraft.Pass("chunking", chunk_losses, stage="joint")]
+    return [fxgraft.Pass("chunking", _run_pass, stage="joint")]
+
+
+def _run_pass(gm: GraphModule, ctx: fxgraft.Context) -> bool | fxgraft.Refuse:
+    from fxgraft_chunking.chunk_pass import chunk_losses
+
+    return chunk_losses(gm, ctx)
 
 
 @fxgraft.hookimpl
 def propagate_scale(
     node: Node, scales: Mapping[Node, fxgraft.Scale]
 ) -> fxgraft.Scale | fxgraft.Refuse | None:
+    from fxgraft_chunking.rules.scale_rules import scale_rule
+
     return scale_rule(node, scales)
 
 
@@ -37,4 +46,6 @@ def propagate_scale(
 def propagate_chunk(
     node: Node, splits: Mapping[Node, int]
 ) -> fxgraft.Split | fxgraft.Refuse | None:
+    from fxgraft_chunking.rules.chunk_rules import chunk_rule
+
     return chunk_rule(node, splits)

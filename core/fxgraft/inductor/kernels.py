@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import logging
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,12 +14,17 @@ from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.source import LocalSource
 from torch._guards import TracingContext, tracing
 from torch._subclasses import FakeTensorMode
+from torch.fx import Graph, GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from fxgraft.inductor.eager import inside_compile
 
 __all__ = ["RowKernel", "has_cpp_wrapper"]
+
+_CONFIG = {"triton.cudagraphs": False, "freezing": False, "cpp_wrapper": False}
+_Variant = tuple[Callable[[int], bool], Callable[..., Any]]
+"""Whether a compiled function serves a row count, and that function."""
 
 
 def has_cpp_wrapper() -> bool:
@@ -36,8 +44,20 @@ class RowKernel:
 
     def __init__(self, fn: Callable[..., Sequence[torch.Tensor]]) -> None:
         self._fn = fn
-        self._variants: list[tuple[Callable[[int], bool], Callable[..., Any]]] = []
+        self._key: str | None = None
+        self._variants: list[_Variant] = []
         self._by_rows: dict[int, Callable[..., Any]] = {}
+
+    @classmethod
+    def cached(cls, fn: Callable[..., Sequence[torch.Tensor]], key: str) -> RowKernel:
+        """A kernel that later processes load from Inductor's cache, without tracing ``fn``.
+
+        ``key`` must change whenever ``fn`` would run other ops on the same arguments. The layouts
+        and devices of those, torch's version and Inductor's config are added to it here.
+        """
+        kernel = cls(fn)
+        kernel._key = key
+        return kernel
 
     def prepare(
         self, blocks: Sequence[torch.Tensor], fixed: Sequence[torch.Tensor]
@@ -56,39 +76,127 @@ class RowKernel:
                 self._by_rows[rows] = compiled
         return self._by_rows[rows]
 
-    def _compile(
-        self, blocks: Sequence[torch.Tensor], fixed: Sequence[torch.Tensor]
-    ) -> tuple[Callable[[int], bool], Callable[..., Any]]:
-        from torch._inductor.compile_fx import compile_fx
+    def _compile(self, blocks: Sequence[torch.Tensor], fixed: Sequence[torch.Tensor]) -> _Variant:
+        from torch._inductor import config
 
-        example = blocks[0].shape[0]
-        shapes = ShapeEnv()
-        mode = FakeTensorMode(shape_env=shapes)
-        source = LocalSource("rows")
-        symbol = shapes.create_symbol(example, source, DimDynamic.DYNAMIC)
-        rows = shapes.create_symintnode(symbol, hint=example, source=source)
-        with mode:
-            fakes = [
-                torch.empty((rows, *t.shape[1:]), dtype=t.dtype, device=t.device) for t in blocks
-            ]
-            fakes += [
-                torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device)
-                for t in fixed
-            ]
-            # Inductor finds a symbol's value in an argument of its own.
-            gm = make_fx(lambda _, *tensors: tuple(self._fn(*tensors)))(rows, *fakes)
-        with tracing(TracingContext(mode)):
-            compiled: Any = compile_fx(gm, [rows, *fakes], config_patches=_CONFIG)
-
-        def fits(count: int) -> bool:
-            if count < 2 or example < 2:  # sizes 0 and 1 are never symbolic
-                return count == example
-            return all(guard.expr.xreplace({symbol: count}) for guard in shapes.guards)
-
+        mode = FakeTensorMode(shape_env=ShapeEnv())
+        with tracing(TracingContext(mode)), config.patch(_CONFIG):
+            entry = _CacheEntry(self._key, blocks, fixed)
+            fits, compiled = entry.load() or _trace_and_compile(self._fn, blocks, fixed, entry)
+        # Inductor finds a symbol's value in an argument of its own.
         return fits, lambda *tensors: compiled(tensors[0].shape[0], *tensors)
 
 
-_CONFIG = {"triton.cudagraphs": False, "freezing": False, "cpp_wrapper": False}
+def _trace_and_compile(
+    fn: Callable[..., Sequence[torch.Tensor]],
+    blocks: Sequence[torch.Tensor],
+    fixed: Sequence[torch.Tensor],
+    entry: _CacheEntry,
+) -> _Variant:
+    from torch._functorch import config as functorch_config
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+
+    mode: Any = TracingContext.get().fake_mode
+    example, shapes, source = blocks[0].shape[0], mode.shape_env, LocalSource("rows")
+    symbol = shapes.create_symbol(example, source, DimDynamic.DYNAMIC)
+    rows = shapes.create_symintnode(symbol, hint=example, source=source)
+    with mode:
+        fakes = [torch.empty((rows, *t.shape[1:]), dtype=t.dtype, device=t.device) for t in blocks]
+        fakes += [
+            torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in fixed
+        ]
+        traced = make_fx(lambda _, *tensors: tuple(fn(*tensors)))(rows, *fakes)
+    signature = _signature(traced)
+
+    def inner_compile(gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
+        # A loaded graph runs without AOTAutograd's wrapper, so that must have nothing to do.
+        is_complete = _signature(gm) == signature
+        graph = compile_fx_inner(gm, *args, **kwargs)
+        if is_complete:
+            entry.save(graph, rows)
+        return graph
+
+    # A hit in AOTAutograd's cache would skip inner_compile, and leave the entry empty.
+    with functorch_config.patch({"enable_autograd_cache": False} if entry.key else {}):  # type: ignore[attr-defined]
+        compiled: Any = compile_fx(traced, [rows, *fakes], inner_compile)
+
+    def fits(count: int) -> bool:
+        if count < 2 or example < 2:  # sizes 0 and 1 are never symbolic
+            return count == example
+        return all(guard.expr.xreplace({symbol: count}) for guard in shapes.guards)
+
+    return fits, compiled
+
+
+def _signature(gm: GraphModule) -> tuple[int, int]:
+    """The numbers of inputs and of outputs."""
+    outputs: Any = gm.graph.output_node().args[0]
+    return len(gm.graph.find_nodes(op="placeholder")), len(outputs)
+
+
+class _CacheEntry:
+    """A place in Inductor's FX graph cache, named by a caller's key instead of by a graph.
+
+    Inductor stores the guards on the row count with each graph. Loading checks them on plain
+    integers, since starting the symbolic machinery would take longer than all the rest.
+    """
+
+    def __init__(
+        self, key: str | None, blocks: Sequence[torch.Tensor], fixed: Sequence[torch.Tensor]
+    ) -> None:
+        from torch._inductor import codecache, config
+
+        self._cache, self._rows = codecache.FxGraphCache, blocks[0].shape[0]
+        self.key: str | None = None
+        if key is None or not config.fx_graph_cache or config.force_disable_caches:
+            return
+        layouts = [((min(len(t), 2), *t.shape[1:]), t.dtype, t.device) for t in blocks]
+        with _logging_faults("name"):
+            # Inductor's key for an empty graph covers its config, torch and the devices.
+            empty = Graph()
+            empty.output(())
+            samples: Any = [t.new_empty(0) for t in (*blocks, *fixed)]
+            found, _ = self._cache.prepare_key(GraphModule({}, empty), samples, {}, (), False)
+            if found is not None:
+                parts = found[0], key, layouts, [(t.shape, t.stride()) for t in fixed]
+                source = Path(__file__).read_bytes()
+                self.key = "f" + codecache.sha256_hash(repr(parts).encode() + source)
+
+    def load(self) -> _Variant | None:
+        from torch._inductor.output_code import CompiledFxGraphConstants
+
+        if self.key is None:
+            return None
+        with _logging_faults("load"):
+            shapes, constants = ShapeEnv(), CompiledFxGraphConstants()
+
+            def holds(guards: str | None, rows: int) -> bool:
+                if min(rows, self._rows) < 2:
+                    return rows == self._rows
+                return not guards or bool(shapes.evaluate_guards_expression(guards, [rows]))
+
+            graph, _ = self._cache._lookup_graph(
+                self.key, [], True, None, constants, lambda guards, _: holds(guards, self._rows)
+            )
+            if graph is not None:
+                graph.post_compile([], constants, graph.fx_kwargs)
+                return functools.partial(holds, graph.guards_expr), lambda *args: graph([*args])
+        return None
+
+    def save(self, graph: Any, rows: Any) -> None:
+        # Inductor gives a graph no key if it holds something that must not be cached.
+        if self.key is not None and getattr(graph, "_fx_graph_cache_key", None):
+            with _logging_faults("save"):
+                self._cache._save_graph(self.key, graph, [rows], True, None)
+
+
+@contextlib.contextmanager
+def _logging_faults(action: str) -> Iterator[None]:
+    """A fault in the cache costs only a compile, so it is not raised."""
+    try:
+        yield
+    except Exception:
+        logging.getLogger("fxgraft").info("cannot %s a cached kernel", action, exc_info=True)
 
 
 @contextlib.contextmanager

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import hashlib
 import warnings
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 from torch import Tensor
@@ -19,11 +22,14 @@ _variants: dict[str, dict[Any, Variant]] = {}
 
 
 class Variant:
-    def __init__(self, stages: Stages, compiled: bool) -> None:
+    def __init__(self, stages: Stages, key: str, compiled: bool) -> None:
         self.stages = stages
         # Inductor's C++ backend fails on some kernels that write to their inputs. The second
         # choice leaves the writes out, at the price of one more chunk-sized buffer.
-        choices = [(RowKernel(stages.kernel), True), (RowKernel(stages.compute), False)]
+        choices = [
+            (RowKernel.cached(stages.kernel, f"kernel {key}"), True),
+            (RowKernel.cached(stages.compute, f"compute {key}"), False),
+        ]
         self._choices = choices if compiled else []
 
     def run_kernel(self, blocks: Sequence[Tensor], fixed: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -58,8 +64,16 @@ def variant_for(text: str, inputs: Mapping[int, Tensor], sizes: Sequence[int]) -
                 f"a chunked loss has compiled its kernel for {MAX_VARIANTS} sets of sizes other "
                 "than the rows, and runs unfused for any more. Pad those sizes to fewer values",
             )
-        known[key] = Variant(Stages(program, inputs, sizes), compiled=len(known) < MAX_VARIANTS)
+        stages, cache_key = Stages(program, inputs, sizes), f"{_source_hash()} {text} {key}"
+        known[key] = Variant(stages, cache_key, compiled=len(known) < MAX_VARIANTS)
     return known[key]
+
+
+@functools.cache
+def _source_hash() -> str:
+    """This package turns a program into a kernel, so a change to it must miss the cache."""
+    files = sorted(Path(__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
 def _report_failure(error: Exception, is_last: bool) -> None:
