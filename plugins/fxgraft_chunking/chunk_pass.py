@@ -5,6 +5,7 @@ from __future__ import annotations
 from torch.fx import GraphModule
 
 import fxgraft
+from fxgraft.graph import BadGraph
 from fxgraft_chunking import remarks
 from fxgraft_chunking.declined import Declined
 from fxgraft_chunking.emit.loops import write_loops
@@ -35,11 +36,16 @@ def chunk_losses(gm: GraphModule, ctx: fxgraft.Context) -> bool | fxgraft.Refuse
         except Declined as declined:
             declined.node = declined.node or seed
             refusals.append(declined)
+        except BadGraph as error:
+            refusals.append(Declined(str(error), seed))
         else:
             splicer.splice(plan.excerpt, calls)
             plans.append(plan)
-    if plans and not splicer.finish():
-        return remarks.would_reorder()
+    if plans:
+        try:
+            splicer.finish()
+        except BadGraph as error:
+            return fxgraft.Refuse(f"{remarks.NOT_CHUNKED}: {error}")  # the host undoes the edits
 
     for plan in plans:
         for tangent in plan.deferral.zeros if plan.deferral else ():

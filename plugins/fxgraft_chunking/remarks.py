@@ -7,19 +7,19 @@ from collections.abc import Iterable
 from torch.fx import Node
 
 import fxgraft
+from fxgraft.graph import guess_size, shape
 from fxgraft_chunking.declined import Declined
-from fxgraft_chunking.nodes import hint, shape
 from fxgraft_chunking.plan.planner import Plan
 from fxgraft_chunking.plan.sizing import MIB
 
-_NOT_CHUNKED = "the loss is not chunked"
+NOT_CHUNKED = "the loss is not chunked"
 
 
 def chunked(ctx: fxgraft.Context, plan: Plan) -> None:
     size, obstacle = plan.size, plan.obstacle
     if obstacle is not None and obstacle.node is not None:
         _decline(ctx, "the scale is not deferred", obstacle)
-    chunk_rows, saved_bytes = max(1, hint(size.chunk_rows)), max(0, size.saved_bytes)
+    chunk_rows, saved_bytes = max(1, guess_size(size.chunk_rows)), max(0, size.saved_bytes)
     ctx.remark(
         "applied",
         f"chunked logits {list(shape(plan.seed))} of {_as_text(size.whole_bytes)}, strategy "
@@ -37,17 +37,12 @@ def chunked(ctx: fxgraft.Context, plan: Plan) -> None:
 def not_chunked(ctx: fxgraft.Context, refusals: Iterable[Declined]) -> None:
     """Two matmuls of one loss meet the same obstacle, which is reported once."""
     for refusal in {(why.reason, str(why.node)): why for why in refusals}.values():
-        _decline(ctx, _NOT_CHUNKED, refusal)
+        _decline(ctx, NOT_CHUNKED, refusal)
 
 
 def no_loss(ctx: fxgraft.Context, logits: Node) -> None:
     advice = "Compute the loss inside the compiled function, with no graph break before it"
     ctx.remark("declined", f"the logits leave this graph before any loss. {advice}", logits)
-
-
-def would_reorder() -> fxgraft.Refuse:
-    reason = "chunking would reorder random ops, mutations or collectives"
-    return fxgraft.Refuse(f"{_NOT_CHUNKED}: {reason}")
 
 
 def _decline(ctx: fxgraft.Context, outcome: str, why: Declined) -> None:

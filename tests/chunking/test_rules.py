@@ -8,8 +8,8 @@ from torch.utils import _pytree as pytree
 
 from fxgraft import Refuse, Scale
 from fxgraft.testing import Host, check_chunk_rule, check_scale_rule
-from fxgraft_chunking.nodes import FMA, aten, prims
 from fxgraft_chunking.rules import chunk_rules, scale_rules
+from fxgraft_chunking.rules.families import FMA, aten, prims
 from support.graphs import trace
 
 N = 4  # every dimension has this size, so a rule that confuses two cannot hide behind shapes

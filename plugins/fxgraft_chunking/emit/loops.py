@@ -10,20 +10,17 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from fxgraft.graph import packet, shape, value, views_of
 from fxgraft.inductor.ops import auto_functionalized
 from fxgraft_chunking.declined import Declined
 from fxgraft_chunking.emit.body import Body
-from fxgraft_chunking.nodes import (
-    CASTS,
-    aten,
-    packet,
-    shape,
-    value,
-    views_of,
-)
+from fxgraft_chunking.emit.builder import Builder
+from fxgraft_chunking.emit.packing import unpack
+from fxgraft_chunking.emit.trial import try_on_fakes
 from fxgraft_chunking.plan.deferral import Deferral
 from fxgraft_chunking.plan.planner import Plan
-from fxgraft_chunking.plan.schedule import Loop, body
+from fxgraft_chunking.plan.schedule import Loop, members_of
+from fxgraft_chunking.rules.families import CASTS, aten
 from fxgraft_chunking.runtime import ops
 
 
@@ -53,7 +50,7 @@ class _LoopWriter:
         for loop in loops:
             with self._editor.before(self._end, like=loop.results[0]):
                 code = self._body(loop, {}, ())
-                self._finish(code, loop.results, self._run(code))
+                self._finish(loop.results, self._run(code))
 
     def defer(self, backward: Loop, deferral: Deferral) -> None:
         editor, merged = self._editor, deferral.merged
@@ -61,7 +58,7 @@ class _LoopWriter:
         with editor.before(self._end, like=self._region.seed):
             code = self._body(merged, self._at_one(deferral), deferral.scaled)
             outputs = self._run(code)
-            self._finish(code, merged.results[:count], outputs[:count])
+            self._finish(merged.results[:count], outputs[:count])
 
         with editor.before(self._end, like=backward.results[0]):
             factor = self._finite_or_nan(editor.reshape(deferral.factor, []))
@@ -72,7 +69,7 @@ class _LoopWriter:
             if deferral.zeros:
                 fallback = self._body(Loop(backward.results), {}, deferral.scaled)
                 gradients = self._redo(fallback, gradients, deferral.zeros)
-            self._finish(code, backward.results, gradients)
+            self._finish(backward.results, gradients)
 
     def _finite_or_nan(self, factor: Node) -> Node:
         """Eager applies an infinite factor before it sums terms of both signs, which gives NaN."""
@@ -104,25 +101,31 @@ class _LoopWriter:
 
     def _body(self, loop: Loop, stand_ins: Mapping[Node, Node], scaled: Collection[Node]) -> Body:
         region = self._region
-        code = Body(self._editor, region, body(region, loop), {**self.replacements, **stand_ins})
+        builder = Builder(region, {**self.replacements, **stand_ins})
+        code = Body(region, members_of(region, loop), builder)
         for node in loop.results:
             dtype = value(node).dtype
             # A value that is summed or scaled later stays in fp32, to be rounded just once.
-            goes_on = region.members[node].result == "sum" or node in scaled
-            if goes_on and dtype.is_floating_point and dtype.itemsize < 4:
+            is_unfinished = region.members[node].result == "sum" or node in scaled
+            if is_unfinished and dtype.is_floating_point and dtype.itemsize < 4:
                 code.export(node, torch.float32, exact=not _is_upcast(node))
             else:
                 code.export(node, dtype, exact=False)
+        try_on_fakes(code)
         return code
 
     def _arguments(self, code: Body) -> dict[str, Any]:
         try:
-            text = code.program.dumps()
+            text = code.builder.program.dumps()
         except TypeError as error:
             raise Declined(str(error), self._region.seed) from None
-        code.check()
         rows = {"rows": self._region.rows, "chunk_rows": self._size.chunk_rows}
-        return {"program": text, "tensors": code.tensors, "sizes": code.sizes, **rows}
+        return {
+            "program": text,
+            "tensors": code.builder.tensors,
+            "sizes": code.builder.sizes,
+            **rows,
+        }
 
     def _run(self, code: Body) -> list[Node]:
         self.calls.append(self._editor.call(ops.loop, *self._arguments(code).values()))
@@ -130,7 +133,11 @@ class _LoopWriter:
         return self._items(self.calls[-1])
 
     def _redo(self, code: Body, results: list[Node], zeros: list[Node]) -> list[Node]:
-        """The graph is functional, so the op is wrapped. Inductor makes it in-place again."""
+        """Run the backward's loop after all, if a tangent in ``zeros`` turns out not to be zero.
+
+        The op overwrites ``results``. It is wrapped to keep the graph functional, and Inductor
+        makes it in-place again.
+        """
         arguments = {"results": results, "assumed_zero": zeros, **self._arguments(code)}
         self.calls.append(self._editor.call(auto_functionalized, ops.redo, **arguments))
         return self._items(self._editor.call(operator.getitem, self.calls[-1], 1))
@@ -138,11 +145,13 @@ class _LoopWriter:
     def _items(self, node: Node) -> list[Node]:
         return [self._editor.call(operator.getitem, node, i) for i in range(len(value(node)))]
 
-    def _finish(self, code: Body, members: list[Node], outputs: list[Node]) -> None:
+    def _finish(self, members: list[Node], outputs: list[Node]) -> None:
         for node, output in zip(members, outputs):
             if not (value(output).dtype == torch.float32 and _is_upcast(node)):
                 output = self._editor.cast(output, value(node).dtype)
-            self.replacements[node] = code.restore(node, output)
+            if layout := self._region.layouts.get(node):
+                output = unpack(self._editor, output, layout, shape(node))
+            self.replacements[node] = self._editor.laid_out_like(output, node)
 
 
 def _is_upcast(node: Node) -> bool:

@@ -7,9 +7,17 @@ from collections.abc import Sequence
 
 from torch.fx import Graph, Node, map_arg
 
-from fxgraft_chunking.editor import Editor, in_dependency_order
-from fxgraft_chunking.nodes import closure, is_backward, is_tangent, updates, views_of
+from fxgraft.graph import (
+    Editor,
+    closure,
+    is_backward,
+    is_tangent,
+    restore_order,
+    stable_order,
+    views_of,
+)
 from fxgraft_chunking.plan.excerpt import Excerpt
+from fxgraft_chunking.rules.families import aten
 from fxgraft_chunking.runtime import ops
 
 
@@ -27,8 +35,8 @@ class Splicer:
             lambda node: node.all_input_nodes,
         )
         real = {copy: node for node, copy in excerpt.copies.items()}
-        added = []
-        for node in in_dependency_order([n for n in excerpt.graph.nodes if n in live]):
+        kept, added = [node for node in excerpt.graph.nodes if node in live], []
+        for node in stable_order(kept, lambda node: node.all_input_nodes):
             if node.op != "call_function":
                 continue
             if node not in real:
@@ -41,10 +49,10 @@ class Splicer:
 
         inside = {real[node] for node in real if node.op == "call_function"}
         for old, new in zip(excerpt.exports, excerpt.output.args[0]):  # type: ignore[arg-type]
-            if real[new] is not old:
-                old.replace_all_uses_with(real[new], lambda user: user not in inside)
+            if (new := map_arg(new, real.__getitem__)) is not old:
+                old.replace_all_uses_with(new, lambda user: user not in inside)
         for node, copy in reversed(excerpt.copies.items()):
-            if copy not in live:
+            if copy not in live and node.op == "call_function":
                 self._graph.erase_node(node)
 
         # A loop waits until it is needed, so that its results take memory for the shortest time.
@@ -55,11 +63,12 @@ class Splicer:
                 node.all_input_nodes[0].append(node)
         self._calls.append([real[call] for call in calls if call in live])
 
-    def finish(self) -> bool:
-        """Returns False if no order of the graph keeps its side effects in their order."""
+    def finish(self) -> None:
+        """Raises BadGraph if no order of the graph keeps its side effects in their order."""
         graph, editor = self._graph, Editor(self._graph)
         late = closure(filter(is_tangent, graph.nodes), lambda node: node.users)
-        updated = {view for node in updates(graph) for view in views_of(node.all_input_nodes[0])}
+        updates = graph.find_nodes(op="call_function", target=aten.copy_.default)
+        updated = {view for node in updates for view in views_of(node.all_input_nodes[0])}
         for calls in self._calls:
             for call in calls:
                 if call in late:
@@ -67,10 +76,8 @@ class Splicer:
                         _read_old_value(editor, call, source, calls[0])
                 elif not is_backward(call):
                     _mark_forward(call)
-        if not editor.sort():
-            return False
+        restore_order(graph)
         graph.eliminate_dead_code()
-        return True
 
 
 def _read_old_value(editor: Editor, call: Node, source: Node, first_call: Node) -> None:

@@ -1,49 +1,49 @@
-"""Runs a loop's program on fake tensors, to find its faults while compiling."""
+"""Runs a loop's program on fake tensors, so that a fault in it shows while compiling."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch._subclasses import FakeTensorMode
 
-from fxgraft.inductor.nodes import guess_size
-from fxgraft_chunking.runtime.program import Program, Step, resolve, run_step
+from fxgraft.graph import guess_size, value
+from fxgraft_chunking.declined import Declined
+from fxgraft_chunking.emit.body import Body
+from fxgraft_chunking.runtime.program import run_step
+
+_TRIAL_ROWS = (2, 3, 1)
+"""A wrong size may equal one of these by chance, or broadcast with 1, but cannot fit all three."""
 
 
-class BadStep(Exception):
-    def __init__(self, step: int, reason: str) -> None:
-        super().__init__(reason)
-        self.step = step
-
-
-def try_on_fakes(
-    program: Program, tensors: Sequence[Tensor], sizes: Sequence[int], rows: int
-) -> None:
-    """Raises BadStep unless a block of ``rows`` rows gives results of the declared shapes."""
-    values: list[Any] = []
+def try_on_fakes(body: Body) -> None:
+    """Raises Declined if a step fails, or if a result has another shape than it declares."""
     with FakeTensorMode():
-        for index, step in enumerate(program.steps):
-            try:
-                if step.is_input:
-                    values.append(_example(step, tensors[step.args[0]], rows))
-                else:
-                    values.append(run_step(step, values, rows, sizes))
-            except Exception as error:
-                reason = str(error).partition("\n")[0]
-                raise BadStep(index, f"{step.op} fails ({reason})") from error
+        for rows in _TRIAL_ROWS:
+            if fault := _first_fault(body, rows):
+                step, what = fault
+                op = body.builder.program.steps[step].op
+                reason = f"its loop cannot run on a chunk of {rows} rows: {op} {what}"
+                raise Declined(reason, body.origins.get(step))
+
+
+def _first_fault(body: Body, rows: int) -> tuple[int, str] | None:
+    program, sizes = body.builder.program, [guess_size(size) for size in body.builder.sizes]
+    values: list[Any] = []
+    for index, step in enumerate(program.steps):
+        if step.is_input:
+            given = value(body.builder.tensors[step.args[0]])
+            sized = [guess_size(size) for size in given.shape]
+            sized = [rows, *sized[1:]] if step.op == "block" else sized
+            values.append(torch.empty(sized, dtype=given.dtype, device=given.device))
+            continue
+        try:
+            values.append(run_step(step, values, rows, sizes))
+        except Exception as error:
+            first_line = str(error).partition("\n")[0]
+            return index, f"fails ({first_line})"
     for result in program.results:
-        found = list(values[result.step].shape)
-        expected = [rows] * (result.join == "rows") + resolve(result.shape, None, rows, sizes)
+        found, expected = list(values[result.step].shape), result.full_shape(rows, sizes)
         if found != expected:
-            op = program.steps[result.step].op
-            raise BadStep(result.step, f"{op} gives the shape {found}, not {expected}")
-
-
-def _example(step: Step, tensor: Tensor, rows: int) -> Tensor:
-    shape = [guess_size(size) for size in tensor.shape]
-    if step.op == "block":
-        shape[0] = rows
-    return torch.empty(shape, dtype=tensor.dtype, device=tensor.device)
+            return result.step, f"gives the shape {found}, not {expected}"
+    return None

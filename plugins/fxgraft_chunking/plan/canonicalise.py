@@ -1,4 +1,8 @@
-"""Respells ops of a loss in terms of the few that move rows: reshape, slice and slice_scatter."""
+"""Rewrites the ops of a loss into the canonical form that ``placement`` understands.
+
+In that form only reshape, slice and slice_scatter move rows, a reduction is either within the rows
+or across them, and picking one column for each row is a ``gather``.
+"""
 
 from __future__ import annotations
 
@@ -9,22 +13,22 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fxgraft.inductor.fakes import same_size
-from fxgraft_chunking.editor import Editor
-from fxgraft_chunking.nodes import (
-    CASTS,
-    RESHAPES,
+from fxgraft.graph import (
+    Editor,
     arguments,
-    aten,
-    count,
-    hint,
+    guess_size,
+    is_pointwise,
+    numel,
     packet,
-    prims,
+    same_size,
     shape,
+    size_hint,
+    tensors,
     value,
 )
 from fxgraft_chunking.plan.rows import Layout
 from fxgraft_chunking.rules.chunk_rules import reduced_dims
+from fxgraft_chunking.rules.families import CASTS, RESHAPES, aten, prims
 
 
 def canonicalise(editor: Editor, node: Node, layout: Layout | None = None) -> dict[Node, Node]:
@@ -34,11 +38,19 @@ def canonicalise(editor: Editor, node: Node, layout: Layout | None = None) -> di
     ``layout`` is that of the node's first large input, where it is known.
     """
     rule = _RULES.get(packet(node))
-    if rule is None:
+    if rule is None or has_data_dependent_size(node):
         return {}
     with editor.before(node):
         new = rule(editor, node, layout)
     return {node: new} if isinstance(new, Node) else new or {}
+
+
+def has_data_dependent_size(node: Node) -> bool:
+    """Whether data decides a size or an index of the node. Layouts need their example values."""
+    sizes = [size for tensor in tensors(node) for size in tensor.shape]
+    if not is_pointwise(node):
+        sizes += [value(n) for n in node.all_input_nodes if isinstance(value(n), torch.SymInt)]
+    return any(size_hint(size) is None for size in sizes)
 
 
 def _bmm(editor: Editor, node: Node, layout: Layout | None) -> Node | None:
@@ -62,7 +74,7 @@ def _slice(editor: Editor, source: Node, dim: int, start: Any, length: Any) -> N
 
 
 def _position(source: Node, dim: int, index: Any) -> Any:
-    return value(index) + shape(source)[dim] if hint(value(index)) < 0 else value(index)
+    return value(index) + shape(source)[dim] if guess_size(value(index)) < 0 else value(index)
 
 
 def _select(editor: Editor, node: Node, layout: Layout | None) -> Node:
@@ -100,14 +112,14 @@ def _cat(editor: Editor, node: Node, layout: Layout | None) -> Node | dict[Node,
     view = next(iter(node.users))
     is_stack = len(node.users) == 1 and packet(view) in RESHAPES and same_size(shape(view), stacked)
     if is_stack and all(same_size(shape(part), shape(parts[0])) for part in parts):
-        # A stack arrives as a cat along the rows and a view. It does not move rows, though.
+        # torch lowers a stack to a cat along the rows and a view. As a stack, it moves no row.
         layers = [editor.call(aten.unsqueeze.default, part, dim) for part in parts]
         return {view: editor.call(aten.cat.default, layers, dim)}
-    thin = any(hint(shape(part)[dim]) == 1 for part in parts if count(shape(part)))
+    thin = any(guess_size(shape(part)[dim]) == 1 for part in parts if numel(part))
     if layout is None or not (dim in layout.dims or thin):
         return None
     result, start = editor.full(shape(node), 0, like=node), 0
-    for part in (part for part in parts if count(shape(part))):
+    for part in (part for part in parts if numel(part)):
         end = start + shape(part)[dim]
         part = editor.cast(part, value(node).dtype)
         result, start = editor.call(aten.slice_scatter.default, result, part, dim, start, end), end
@@ -121,7 +133,7 @@ def _reduce(editor: Editor, node: Node, layout: Layout | None) -> Node | None:
         return None
     reduced = reduced_dims(node)
     across = [dim for dim in reduced if dim in layout.dims]
-    within = [dim for dim in reduced if dim not in across and hint(shape(source)[dim]) != 1]
+    within = [dim for dim in reduced if dim not in across and guess_size(shape(source)[dim]) != 1]
     if not across or (not within and packet(node) in (aten.sum, aten.amax, aten.amin)):
         return None
     dtype = value(node).dtype

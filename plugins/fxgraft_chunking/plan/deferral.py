@@ -13,20 +13,21 @@ import torch
 from torch.fx import Node
 
 import fxgraft
-from fxgraft_chunking.declined import Declined
-from fxgraft_chunking.nodes import (
+from fxgraft.graph import (
     closure,
-    elements,
-    has_effect,
-    hint,
+    effect_of,
+    guess_size,
     is_backward,
     is_tangent,
     is_tensor,
+    numel,
     tensors,
     value,
 )
+from fxgraft_chunking.declined import Declined
 from fxgraft_chunking.plan.region import Region
 from fxgraft_chunking.plan.schedule import Loop, phases
+from fxgraft_chunking.rules.families import IMMOVABLE
 
 
 @dataclass
@@ -47,11 +48,12 @@ def plan_deferral(region: Region, loops: list[Loop], ctx: fxgraft.Context) -> De
     late, phase = loops[1].results, phases(region)
     needed = closure(late, lambda node: node.all_input_nodes if phase[node] else ())
     waiting = [node for node in phase if node in needed and phase[node]]
-    zeros = [n for n in waiting if is_tangent(n) and elements(n) >= _wide_elements(region)]
+    zeros = [n for n in waiting if is_tangent(n) and numel(n) >= _wide_elements(region)]
 
-    # The earliest scalar is the safest: a later one may be 1 / 0 for a batch with no valid label.
+    # Take the earliest scalar that will do. Then what follows it, such as a division by the number
+    # of labels, is computed exactly as eager computes it.
     for factor in waiting:
-        is_scalar = is_tensor(factor) and elements(factor) == 1
+        is_scalar = is_tensor(factor) and numel(factor) == 1
         if is_scalar and value(factor).dtype.is_floating_point and factor not in region.members:
             early = phases(region, given={factor, *zeros})
             if not any(early[node] for node in late):
@@ -65,7 +67,7 @@ def plan_deferral(region: Region, loops: list[Loop], ctx: fxgraft.Context) -> De
     for node in phase:
         if node not in needed or node in given:
             continue
-        if has_effect(node) and is_backward(node):
+        if effect_of(node) & IMMOVABLE and is_backward(node):
             raise Declined(f"{node.target} cannot move from the backward to the forward", node)
         if carried := {
             source: scales[source] for source in node.all_input_nodes if source in scales
@@ -79,7 +81,8 @@ def plan_deferral(region: Region, loops: list[Loop], ctx: fxgraft.Context) -> De
 
 
 def _wide_elements(region: Region) -> int:
-    return max(2 * hint(region.rows), min(map(elements, region.costly)))
+    """A tangent with this many elements is that of returned logits, not of per-row results."""
+    return max(2 * guess_size(region.rows), min(map(numel, region.costly)))
 
 
 def _propagate(

@@ -6,28 +6,27 @@ what a loop could take in keeps the cost of each attempt independent of the size
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Collection, Iterator
 
 import torch
 from torch.fx import Graph, Node
 from torch.utils.flop_counter import flop_registry
 
-from fxgraft.inductor.sizes import size_key
-from fxgraft_chunking.editor import in_dependency_order
-from fxgraft_chunking.nodes import (
-    CASTS,
-    MATMULS,
+from fxgraft.graph import (
     closure,
-    elements,
+    is_call,
     is_tangent,
     is_tensor,
     is_view,
+    numel,
     packet,
     shape,
+    size_key,
+    stable_order,
     value,
 )
 from fxgraft_chunking.plan.seeds import SHRINK, depth, row_dims
+from fxgraft_chunking.rules.families import CASTS, MATMULS
 
 
 class Excerpt:
@@ -43,12 +42,11 @@ class Excerpt:
         self.copies: dict[Node, Node] = {}
         """The copy or the placeholder of each original node, in dependency order."""
         read = (source for node in nodes for source in node.all_input_nodes if source not in nodes)
-        for node in dict.fromkeys([*size_sources, *read]):
-            self.copies[node] = self.graph.placeholder(node.name)
+        for node in sorted(dict.fromkeys([*size_sources, *read]), key=lambda n: n.op == "get_attr"):
+            op, target = ("placeholder", node.name) if is_call(node) else (node.op, node.target)
+            self.copies[node] = self.graph.create_node(op, target, name=node.name)
             self.copies[node].meta = dict(node.meta)
-            if node.op == "placeholder":
-                self.copies[node].target = node.target  # a tangent is known by this
-        for node in in_dependency_order(sorted(nodes)):
+        for node in stable_order(sorted(nodes), lambda node: node.all_input_nodes):
             self.copies[node] = self.graph.node_copy(node, self.copies.__getitem__)
         self.exports = [node for node in nodes if any(user not in nodes for user in node.users)]
         self.output = self.graph.output([self.copies[node] for node in self.exports])
@@ -92,20 +90,20 @@ def _select(seed: Node) -> dict[Node, None]:
 def _large_neighbours(node: Node, seed: Node) -> Iterator[Node]:
     """The users and inputs that could be as wide as the logits. Other heavy ops end the search."""
     sources = [] if packet(node) in MATMULS else node.all_input_nodes
-    bound = min(elements(node), elements(seed))
+    bound = min(numel(node), numel(seed))
     for other in (*node.users, *sources):
-        if other.op != "call_function" or elements(other) <= depth(seed):
+        if other.op != "call_function" or numel(other) <= depth(seed):
             continue
         if packet(other) in flop_registry:
             if packet(other) in MATMULS and row_dims(other):
                 yield other
-        elif (other in node.users and _passes_on(other)) or elements(other) * SHRINK > bound:
+        elif (other in node.users and _passes_on(other)) or numel(other) * SHRINK > bound:
             yield other
 
 
 def _passes_on(node: Node) -> bool:
     """Whether it only views, unpacks or casts its input."""
-    return is_view(node) or node.target is operator.getitem or packet(node) in CASTS
+    return is_view(node) or packet(node) in CASTS
 
 
 def _is_number(node: Node) -> bool:

@@ -1,4 +1,8 @@
-"""Works out how one node runs on a block of rows, from an input's layout or from its result's."""
+"""Works out how one node runs on a block of rows, from an input's layout or from its result's.
+
+Reshapes and slices of the rows are placed here. For any other op the plugins are asked, through
+``propagate_chunk``. ``rows`` opens with a worked example.
+"""
 
 from __future__ import annotations
 
@@ -10,20 +14,19 @@ from typing import Any, Literal
 from torch.fx import Node
 
 import fxgraft
-from fxgraft.inductor.fakes import same_size
-from fxgraft_chunking.declined import Declined
-from fxgraft_chunking.nodes import (
-    RESHAPES,
+from fxgraft.graph import (
     arguments,
-    aten,
-    hint,
+    guess_size,
     is_pointwise,
     is_tensor,
     packet,
+    same_size,
     shape,
     value,
 )
+from fxgraft_chunking.declined import Declined
 from fxgraft_chunking.plan.rows import Layout, Order, is_partial, permuted, sliced
+from fxgraft_chunking.rules.families import RESHAPES, aten
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Operand:
     grid: tuple[Any, ...] = field(compare=False)
     order: Order | None
     inner: int
+    """As in ``Layout``."""
     holder: int
     """The dimension in which the op wants the block's ``n`` rows."""
 
@@ -60,16 +64,17 @@ class Placement:
     result: Any
     """An Operand, the name of a join, or a tuple of these for an op with several results."""
     kind: Literal["call", "reshape", "slice", "merge"] = "call"
+    """A "merge" is a ``slice_scatter``, which puts some rows back among the others."""
 
 
 class Placer:
     def __init__(self, ctx: fxgraft.Context) -> None:
         self._ctx = ctx
 
-    def forward(self, node: Node, known: Mapping[Node, Layout]) -> Placement:
+    def from_inputs(self, node: Node, known: Mapping[Node, Layout]) -> Placement:
         """Place ``node``, given the layouts of some of its inputs. Raises Declined."""
         source, layout = next(iter(known.items()))
-        if placement := _structural(node, source, layout):
+        if placement := _place_row_move(node, source, layout):
             return placement
         anchor = Operand.of(layout, shape(source))
         same_rows = {
@@ -84,10 +89,10 @@ class Placer:
         ]
         return _combine(node, anchor, [(q, self._ask(node, q)) for q in questions])
 
-    def backward(self, node: Node, layout: Layout) -> Placement | None:
+    def from_result(self, node: Node, layout: Layout) -> Placement | None:
         """Place ``node`` so that its result has ``layout``, if some split of its inputs does."""
         try:
-            if placement := _structural(node, node, layout):
+            if placement := _place_row_move(node, node, layout):
                 return placement
             answers = [self._probe(node, dim) for dim in layout.dims]
             return _combine(node, Operand.of(layout, shape(node)), answers)
@@ -95,6 +100,7 @@ class Placer:
             return None
 
     def _probe(self, node: Node, dim: int) -> tuple[dict[Node, int], fxgraft.Split]:
+        """Rules work from the inputs, so try theirs until one splits the result along ``dim``."""
         for source in filter(is_tensor, node.all_input_nodes):
             for candidate, size in enumerate(shape(source)):
                 if same_size([size], [shape(node)[dim]]):
@@ -190,7 +196,7 @@ def _combine(
     return Placement(inputs, results[0] if is_tensor(node) else tuple(results))
 
 
-def _structural(node: Node, known: Node, layout: Layout) -> Placement | None:
+def _place_row_move(node: Node, known: Node, layout: Layout) -> Placement | None:
     """Place an op that moves rows, given the layout of ``known``: itself, or an input."""
     if node.target is operator.getitem:
         return None
@@ -213,14 +219,14 @@ def _structural(node: Node, known: Node, layout: Layout) -> Placement | None:
     whole, part = named["self"], named["src"] if is_merge else node
     dim = named["dim"] % len(shape(whole))
     start = 0 if named["start"] is None else value(named["start"])
-    if hint(start) < 0:
-        start = start + shape(whole)[dim] if hint(start + shape(whole)[dim]) > 0 else 0
+    if guess_size(start) < 0:
+        start = start + shape(whole)[dim] if guess_size(start + shape(whole)[dim]) > 0 else 0
     length, step = shape(part)[dim], value(named["step"])
 
     outer = layout
     if known is part and not same_size(shape(part), shape(whole)):
         # A slice of length 1 has dropped its dimension from the layout.
-        dims = tuple(sorted({*layout.dims, dim})) if hint(length) == 1 else layout.dims
+        dims = tuple(sorted({*layout.dims, dim})) if guess_size(length) == 1 else layout.dims
         if dim not in dims:
             return None
         outer = Layout(dims, layout.order.parent if layout.order else None, layout.inner)
@@ -229,7 +235,7 @@ def _structural(node: Node, known: Node, layout: Layout) -> Placement | None:
     order = sliced(
         outer.order, outer.grid(shape(whole)), outer.dims.index(dim), start, step, length
     )
-    dims = tuple(d for d in outer.dims if hint(shape(part)[d]) != 1)
+    dims = tuple(d for d in outer.dims if guess_size(shape(part)[d]) != 1)
     inner = Layout(dims, order, outer.inner)
     if known is part and inner != layout and dim not in layout.dims:
         return None

@@ -8,16 +8,14 @@ from typing import Literal
 from torch.fx import Graph, Node
 
 import fxgraft
+from fxgraft.graph import flops, is_backward, shape, size_hint
 from fxgraft.inductor.kernels import has_cpp_wrapper
-from fxgraft.inductor.nodes import flops
-from fxgraft.inductor.sizes import size_hint
 from fxgraft_chunking.declined import Declined
-from fxgraft_chunking.nodes import is_backward, shape
 from fxgraft_chunking.options import Options
 from fxgraft_chunking.plan.deferral import Deferral, plan_deferral
 from fxgraft_chunking.plan.excerpt import Excerpt, size_sources
 from fxgraft_chunking.plan.region import Region
-from fxgraft_chunking.plan.schedule import Loop, body, schedule
+from fxgraft_chunking.plan.schedule import Loop, members_of, schedule
 from fxgraft_chunking.plan.seeds import row_dims
 from fxgraft_chunking.plan.sizing import Sizing, choose_size
 
@@ -45,13 +43,13 @@ class Plan:
     def flops(self) -> int:
         """The floating-point operations in the matmuls of all the loops."""
         loops = self.loops if self.deferral is None else [self.deferral.merged]
-        return sum(flops(node) for loop in loops for node in body(self.region, loop))
+        return sum(flops(node) for loop in loops for node in members_of(self.region, loop))
 
     @property
     def extra_flops(self) -> int:
         """The part of ``flops`` that repeats work which the unchunked graph does once."""
         once = Loop([node for loop in self.loops for node in loop.results])
-        return self.flops - sum(map(flops, body(self.region, once)))
+        return self.flops - sum(map(flops, members_of(self.region, once)))
 
 
 class Planner:

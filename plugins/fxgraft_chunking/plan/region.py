@@ -1,8 +1,9 @@
 """Grows the part of the graph that runs inside the loop, starting from the logits.
 
-Every user of a wide value must join, or that value would be needed whole. Producers join where
-that helps: of wide values (a teacher's logits, a one-hot gradient), and of per-row values that
-lead from one member to another (the log of a softmax's sum).
+Its nodes are the *members*. A value is *wide* if its rows are about as long as those of the logits.
+Every user of a wide value is pushed into the loop, or that value would be needed whole. A producer
+is pulled in if its result is wide (a teacher's logits, a one-hot gradient), or if it lies between
+two members (the log of a softmax's sum).
 """
 
 from __future__ import annotations
@@ -10,18 +11,14 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterator
 
-import torch
 from torch.fx import Node
 
 import fxgraft
-from fxgraft_chunking.declined import Declined
-from fxgraft_chunking.editor import Editor
-from fxgraft_chunking.nodes import (
-    MATMULS,
-    aten,
+from fxgraft.graph import (
+    Editor,
     closure,
-    has_effect,
-    hint,
+    effect_of,
+    guess_size,
     is_tensor,
     is_view,
     packet,
@@ -29,10 +26,12 @@ from fxgraft_chunking.nodes import (
     tensors,
     value,
 )
-from fxgraft_chunking.plan.canonicalise import canonicalise
+from fxgraft_chunking.declined import Declined
+from fxgraft_chunking.plan.canonicalise import canonicalise, has_data_dependent_size
 from fxgraft_chunking.plan.placement import Operand, Placement, Placer
 from fxgraft_chunking.plan.rows import Layout
 from fxgraft_chunking.plan.seeds import SHRINK, depth
+from fxgraft_chunking.rules.families import IMMOVABLE, MATMULS, aten
 
 
 class Region:
@@ -48,7 +47,7 @@ class Region:
                 raise Declined("the logits come from a batch of different matrices", seed)
             self.editor.replace(seed, reshaped)
             seed = reshaped.all_input_nodes[0]
-        if hint(shape(seed)[dim]) < 2:
+        if guess_size(shape(seed)[dim]) < 2:
             raise Declined("the logits have only one row", seed)
 
         self.seed, self.rows = seed, shape(seed)[dim]
@@ -58,15 +57,15 @@ class Region:
         self.wide: dict[Node, None] = {}
         self.costly: set[Node] = set()
         """The wide members that take a matmul to rebuild."""
-        self._narrow_width = max(depth(seed), hint(shape(seed)[1 - dim]) // SHRINK)
+        self._narrow_width = max(depth(seed), guess_size(shape(seed)[1 - dim]) // SHRINK)
         self._tried: set[Node] = set()
-        self._leads_on: dict[Node, None] = {}
+        self._downstream: dict[Node, None] = {}
 
         if not self._pull(seed, Layout((dim,))):
             raise Declined(f"{seed.target} cannot be split by rows", seed)
         while self._grow():
             pass
-        self._hand_out_cheap_values()
+        self._duplicate_for_outside_users()
 
     def is_internal(self, source: Node, user: Node) -> bool:
         """Whether ``user`` can take its block of ``source`` straight from the same loop."""
@@ -85,11 +84,12 @@ class Region:
         return [user for user in node.users if not self.is_internal(node, user)]
 
     def _grow(self) -> bool:
+        """Push and pull once through the graph, and return whether that changed anything."""
         size = len(self.members), len(self._tried)
         for node in list(self.editor.graph.nodes):
             if node.op == "call_function" and node not in self.members and node.users:
                 self._push(node)
-        self._leads_on = closure(self.members, lambda node: node.users)
+        self._downstream = closure(self.members, lambda node: node.users)
         for member in list(self.members):
             self._pull_inputs(member)
         return size != (len(self.members), len(self._tried))
@@ -117,14 +117,14 @@ class Region:
                     self._push(new)
             return
         try:
-            self._add(node, self._placer.forward(node, known))
+            self._add(node, self._placer.from_inputs(node, known))
         except Declined:
             if required:
                 raise
 
     def _pull_inputs(self, member: Node) -> None:
         if packet(member) in MATMULS:
-            return  # the hidden states: beyond them lies the rest of the model
+            return  # its operands are the hidden states and the weights, which stay outside
         for source, operand in list(self.members[member].inputs.items()):
             layout = operand.layout
             if layout is None or source in self.members or source.op != "call_function":
@@ -132,28 +132,33 @@ class Region:
             if not source.users:  # pulling an earlier input has replaced it
                 continue
             if self._is_wide(source, layout) or (
-                source in self._leads_on and packet(source) not in MATMULS
+                source in self._downstream and packet(source) not in MATMULS
             ):
                 self._pull(source, layout)
 
     def _pull(self, node: Node, layout: Layout) -> bool:
-        if node.target is operator.getitem or has_effect(node):
+        """Let ``node`` join with this layout if it can, and return whether it did."""
+        if node.target is operator.getitem or effect_of(node) & IMMOVABLE:
             return False
-        if packet(node) in MATMULS and hint(layout.width(shape(node))) <= depth(node):
+        if packet(node) in MATMULS and guess_size(layout.width(shape(node))) <= depth(node):
             return False
         if replacements := canonicalise(self.editor, node):
             self._replace(node, replacements)
             return node in replacements and self._pull(replacements[node], layout)
-        placement = self._placer.backward(node, layout)
-        if placement is None or self._stray_device(node, placement):
+        placement = self._placer.from_result(node, layout)
+        if placement is None or self._obstacle(node, placement):
             return False
         self._add(node, placement)
         return True
 
-    def _stray_device(self, node: Node, placement: Placement) -> torch.device | None:
-        """A loop keeps all rows on the device of the logits. This finds any other."""
-        devices = (t.device for n in (node, *placement.inputs) for t in tensors(n))
-        return next((device for device in devices if device != value(self.seed).device), None)
+    def _obstacle(self, node: Node, placement: Placement) -> str | None:
+        """Why a node cannot be a member, although its rules allow it."""
+        if has_data_dependent_size(node):
+            return f"a size of {node.target} depends on the data, not on the inputs' shapes"
+        for tensor in (t for n in (node, *placement.inputs) for t in tensors(n)):
+            if tensor.device != value(self.seed).device:
+                return f"{node.target} has rows on {tensor.device}, away from the logits"
+        return None
 
     def _replace(self, node: Node, replacements: dict[Node, Node]) -> None:
         """Put the canonical form of ``node`` in its place."""
@@ -177,15 +182,15 @@ class Region:
         user.replace_input_with(old, new)
 
     def _add(self, node: Node, placement: Placement) -> None:
-        if device := self._stray_device(node, placement):
-            raise Declined(f"{node.target} has rows on {device}, away from the logits", node)
+        if reason := self._obstacle(node, placement):
+            raise Declined(reason, node)
         self.members[node] = placement
         if isinstance(placement.result, Operand):
             layout = placement.result.layout
             assert layout is not None
             self.layouts[node] = layout
             is_matmul = packet(node) in MATMULS
-            narrows = is_matmul and hint(layout.width(shape(node))) <= depth(node)
+            narrows = is_matmul and guess_size(layout.width(shape(node))) <= depth(node)
             if self._is_wide(node, layout) and not narrows:
                 self.wide[node] = None
         self._pull_inputs(node)
@@ -201,22 +206,23 @@ class Region:
                 self._add(user, Placement({}, placement.result[user.args[1]]))
 
     def _is_wide(self, node: Node, layout: Layout) -> bool:
-        return hint(layout.width(shape(node))) > self._narrow_width
+        return guess_size(layout.width(shape(node))) > self._narrow_width
 
-    def _hand_out_cheap_values(self) -> None:
-        """Where the outside uses a view or a cheap wide value, let it make its own.
+    def _duplicate_for_outside_users(self) -> None:
+        """Give users outside the loop their own copy of a view, or of a wide value with no matmul.
 
-        What remains to leave the loop whole must be returned by the function anyway.
+        Any other wide value would have to leave the loop whole. That is allowed only if the
+        function returns it, and so must hold it anyway.
         """
         graph = self.editor.graph
         for node in [node for node in reversed(graph.nodes) if node in self.wide]:
             users = [user for user in self.outside_users(node) if user.users or user.op == "output"]
-            is_cheap = node not in self.costly and node.target is not operator.getitem
-            if users and (is_view(node) or is_cheap):
+            is_cheap = is_view(node) or node not in self.costly
+            if users and is_cheap and node.target is not operator.getitem:
                 with graph.inserting_after(node):
-                    twin = graph.node_copy(node)
+                    duplicate = graph.node_copy(node)
                 for user in users:
-                    self._redirect(user, node, twin)
+                    self._redirect(user, node, duplicate)
             elif users:
                 reached = closure(users, lambda n: n.users if is_view(n) else ())
                 if blocker := next(
@@ -227,6 +233,6 @@ class Region:
 
 def _between(first: Node, last: Node) -> Iterator[Node]:
     node = first.next
-    while node is not last and node.op != "output" and node.op != "root":
+    while node is not last:
         yield node
         node = node.next

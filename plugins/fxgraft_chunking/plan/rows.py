@@ -1,9 +1,36 @@
 """Where a value keeps its rows, and which rows of the logits they are.
 
-The loop runs over the rows of the first large matmul: the base rows. A value may spread them over
-several dimensions (``[B, T, V]``), hold only some (``z[:, :-1]``), or hold them in another order.
-Inside the loop all of these are one block of ``n`` base rows. Rows that a value does not hold are
-computed anyway, and masked wherever they could reach a result.
+A loop runs over the *base rows*: the rows of the large matmul. Each value in the loop has a
+``Layout``, which says which of its dimensions hold rows, and an ``Order``, which says which base
+rows those are. ``placement`` derives these node by node. Take a batch of 4 sequences of 16 tokens,
+a vocabulary of 136, and a chunk of ``n`` rows::
+
+    z = (h @ w.T).view(4, 16, 136)
+    picked = z[:, :-1].gather(2, labels)    # labels is [4, 15, 1]
+    total = picked.sum()
+
+    value     shape         dims    order                    in the loop
+    h @ w.T   [64, 136]     (0,)    None: all 64, in order   [n, 136]
+    z         [4, 16, 136]  (0, 1)  None                     [1, n, 136]
+    z[:, :-1] [4, 15, 136]  (0, 1)  [4, 16] cut to [4, 15]   [1, n, 136]
+    picked    [4, 15, 1]    (0, 1)  the same                 [1, n, 1]
+    total     []            no rows: a "sum" of the chunks   []
+
+1. The view spreads the rows over two dimensions, a *grid* of ``[4, 16]``. A chunk is any run of
+   base rows, and may span sequences. So inside the loop the last row dimension, the *holder*, has
+   all ``n`` rows, and the other has size 1.
+2. The slice changes only the order. Inside the loop it does nothing: the 4 rows that it drops are
+   still computed, which keeps every block at ``n`` rows.
+3. For ``gather``, ``propagate_chunk`` is asked once for each row dimension: "if dimension 0 of the
+   input is split, what else is?", and then the same for dimension 1. Both answers say that
+   ``labels`` is split alike, so it gets an ``Operand`` with the slice's order. ``labels`` has 60
+   rows, so the loop is also given an index of 64, by which each base row finds its label. A
+   dropped row gets label number 0, whose only job is to be valid.
+4. ``sum`` reduces over the rows, so its partial results are added up. Its input's order lacks some
+   base rows, so a mask sets those to 0 first. That is where the dropped rows vanish.
+
+In the backward, ``slice_scatter(zeros, grad)`` returns to all 64 rows. Inside the loop it is
+``where(mask, grad, zeros)``, which gives the dropped rows a gradient of exactly 0.
 """
 
 from __future__ import annotations
@@ -13,12 +40,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch.fx import Node
-
-from fxgraft.inductor.fakes import same_size
-from fxgraft.inductor.sizes import size_key
-from fxgraft_chunking.editor import Editor, inverse
-from fxgraft_chunking.nodes import aten, count, hint, shape
+from fxgraft.graph import guess_size, same_size, size_key
 
 
 def _keys(sizes: Sequence[Any]) -> tuple[Any, ...]:
@@ -32,7 +54,9 @@ class Order:
     parent: Order | None
     grid: tuple[Any, ...] = field(compare=False)
     result: tuple[Any, ...] = field(compare=False)
+    """The grid after the slice or the permutation."""
     key: tuple[Any, ...]
+    """Stands in for the sizes in comparisons, which on symbolic sizes would add guards."""
     cut: tuple[int, Any, Any] | None = field(default=None, compare=False)
     """Axis, start and step of a slice."""
     axes: tuple[int, ...] = ()
@@ -75,7 +99,7 @@ class Layout:
     """The dimensions that hold rows, ascending. None has size 1."""
     order: Order | None = None
     inner: int = 1
-    """Entries for each row in the last of them, as after ``z.view(-1)``."""
+    """How many entries of the last of ``dims`` make one row: 136 after ``z.view(-1)``."""
 
     def grid(self, sizes: Sequence[Any]) -> tuple[Any, ...]:
         """The number of rows along each of ``dims``."""
@@ -102,58 +126,32 @@ class Layout:
                 rows = rows // self.inner
             taken = next(n for n in range(1, len(after) + 1) if _holds(new, after[:n], rows))
             total = math.prod(new[dim] for dim in after[:taken])
-            inner = hint(total) // hint(rows)
-            if not same_size([total], [rows * inner]) or hint(new[after[taken - 1]]) % inner:
+            inner = guess_size(total) // guess_size(rows)
+            if not same_size([total], [rows * inner]) or guess_size(new[after[taken - 1]]) % inner:
                 return None
             dims += after[:taken]
         return Layout(tuple(dims), self.order, inner) if dims else None
 
 
 def _holds(sizes: Sequence[Any], dims: Sequence[int], rows: Any) -> bool:
-    return count(sizes[dim] for dim in dims) >= hint(rows)
+    """Whether these dimensions have room for that many rows."""
+    return guess_size(math.prod(sizes[dim] for dim in dims)) >= guess_size(rows)
 
 
 def _groups(old: Sequence[Any], new: Sequence[Any]) -> list[tuple[list[int], list[int]]] | None:
     """Pairs of the shortest runs of dimensions that hold the same elements in both shapes."""
-    left, right = ([d for d, s in enumerate(sizes) if hint(s) != 1] for sizes in (old, new))
+    left, right = ([d for d, s in enumerate(sizes) if guess_size(s) != 1] for sizes in (old, new))
     groups = []
     while left and right:
         before, after = [left.pop(0)], [right.pop(0)]
         while not same_size(
             [a := math.prod(old[d] for d in before)], [b := math.prod(new[d] for d in after)]
         ):
-            run, rest = (before, left) if hint(a) <= hint(b) and left else (after, right)
+            run, rest = (
+                (before, left) if guess_size(a) <= guess_size(b) and left else (after, right)
+            )
             if not rest:
                 return None
             run.append(rest.pop(0))
         groups.append((before, after))
     return None if left or right else groups
-
-
-def to_base(editor: Editor, order: Order | None, per_row: Node) -> Node:
-    """Spread one entry for each row of ``order`` over the base rows, with 0 for those missing."""
-    while order is not None:
-        per_row = editor.reshape(per_row, order.result)
-        if order.cut is None:
-            per_row = editor.permute(per_row, inverse(order.axes))
-        else:
-            zeros = editor.full(order.grid, 0, like=per_row)
-            per_row = editor.call(
-                aten.slice_scatter.default, zeros, per_row, *order.slice_arguments()
-            )
-        order = order.parent
-    return editor.reshape(per_row, [math.prod(shape(per_row))])
-
-
-def from_base(editor: Editor, order: Order | None, block: Node) -> Node:
-    """Pick the rows of ``order`` from ``block``, whose first dimension is the base rows."""
-    if order is None:
-        return block
-    rest = shape(block)[1:]
-    block = editor.reshape(from_base(editor, order.parent, block), (*order.grid, *rest))
-    if order.cut is None:
-        others = range(len(order.axes), len(order.axes) + len(rest))
-        block = editor.permute(block, [*order.axes, *others])
-    else:
-        block = editor.call(aten.slice.Tensor, block, *order.slice_arguments())
-    return editor.reshape(block, (math.prod(order.result), *rest))

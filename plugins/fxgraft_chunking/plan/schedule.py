@@ -12,10 +12,11 @@ from dataclasses import dataclass, field
 
 from torch.fx import Node
 
-from fxgraft_chunking.nodes import closure, is_tangent
+from fxgraft.graph import closure, is_tangent
 from fxgraft_chunking.plan.region import Region
 
-BACKWARD = 1000
+_BACKWARD = 1000
+"""The phase of a tangent: later than any loop of the forward."""
 
 
 @dataclass
@@ -26,7 +27,7 @@ class Loop:
 
 
 def phases(region: Region, given: Collection[Node] = ()) -> dict[Node, int]:
-    """The number of loops that each node waits for, if the ``given`` ones are there at once."""
+    """For each node, how many loops must end before it can run. ``given`` nodes wait for none."""
     phase: dict[Node, int] = {}
     for node in region.seed.graph.nodes:
         waits = [
@@ -34,7 +35,7 @@ def phases(region: Region, given: Collection[Node] = ()) -> dict[Node, int]:
             for source in node.all_input_nodes
         ]
         phase[node] = (
-            0 if node in given else BACKWARD if is_tangent(node) else max(waits, default=0)
+            0 if node in given else _BACKWARD if is_tangent(node) else max(waits, default=0)
         )
     return phase
 
@@ -51,7 +52,7 @@ def results(region: Region) -> list[Node]:
     ]
 
 
-def body(region: Region, loop: Loop) -> list[Node]:
+def members_of(region: Region, loop: Loop) -> list[Node]:
     """The members that ``loop`` computes, in graph order."""
     needed = closure(
         loop.results,
@@ -73,7 +74,7 @@ def schedule(region: Region) -> list[Loop]:
     computed_in: dict[Node, Loop] = {}
     for loop in loops:
         loop.saved = set(computed_in)
-        members = body(region, loop)
+        members = members_of(region, loop)
         loop.saved &= {source for node in members for source in node.all_input_nodes}
         for node in loop.saved:
             if node not in computed_in[node].results:

@@ -1,23 +1,22 @@
-"""Finds the matmuls that could be the logits of a loss, without asking any rule."""
+"""Finds the seeds: matmuls that could be the logits of a loss. It asks no rule."""
 
 from __future__ import annotations
 
 from torch.fx import Graph, Node
 from torch.utils.flop_counter import flop_registry
 
-from fxgraft_chunking.nodes import (
-    MATMULS,
-    aten,
+from fxgraft.graph import (
     closure,
-    elements,
-    hint,
+    guess_size,
     is_backward,
     is_tangent,
     is_view,
+    numel,
     packet,
     shape,
     views_of,
 )
+from fxgraft_chunking.rules.families import MATMULS, aten
 
 SHRINK = 8
 """A result this many times smaller than its input is a summary of it, not a large tensor."""
@@ -25,15 +24,15 @@ SHRINK = 8
 
 def depth(matmul: Node) -> int:
     """The size of the dimension that the matmul sums over."""
-    return hint(shape(matmul.args[-1])[-2])  # type: ignore[arg-type]
+    return guess_size(shape(matmul.args[-1])[-2])  # type: ignore[arg-type]
 
 
 def row_dims(matmul: Node) -> list[int]:
-    """The dimensions that could hold the rows: those whose rows come out wider than they went in.
+    """The dimensions of the result that could hold the rows, if the matmul makes rows longer.
 
-    It is the first, save in ``(W @ x.T).T``.
+    That is the first for ``x @ W.T``, and the second for ``(W @ x.T).T``.
     """
-    first, second = (hint(size) > depth(matmul) for size in shape(matmul)[-2:])
+    first, second = (guess_size(size) > depth(matmul) for size in shape(matmul)[-2:])
     views = views_of(matmul)
     transposed = any(packet(view) is aten.permute and not is_backward(view) for view in views)
     return [0] * second + [1] * (first and transposed)
@@ -47,11 +46,11 @@ def candidates(graph: Graph) -> list[Node]:
         for node in graph.nodes
         if packet(node) in MATMULS and node not in late and not is_backward(node) and row_dims(node)
     ]
-    return sorted(found, key=lambda node: -elements(node))
+    return sorted(found, key=lambda node: -numel(node))
 
 
 def ends_in_loss(seed: Node, is_whole_step: bool) -> bool:
-    """Whether the forward only ever summarises this result.
+    """Whether the forward reduces this result to something small, with no heavy op on the way.
 
     The hidden layer of an MLP or the input of attention goes on into another heavy op. Chunking
     those would trade time for memory, which is for checkpointing to decide.
@@ -64,10 +63,10 @@ def ends_in_loss(seed: Node, is_whole_step: bool) -> bool:
                 continue
             if packet(user) in flop_registry:
                 return False
-            if is_view(user) or elements(user) * SHRINK > elements(node):
+            if is_view(user) or numel(user) * SHRINK > numel(node):
                 large.add(user)
                 pending.append(user)
-            elif elements(user):
+            elif numel(user):
                 small.add(user)
     summaries = closure(
         small - large, lambda n: () if is_backward(n) else (u for u in n.users if u not in large)
@@ -80,4 +79,4 @@ def leaves_without_loss(seed: Node) -> bool:
     views = [view for view in views_of(seed) if not is_backward(view)]
     users = [user for view in views for user in view.users if user not in views]
     is_only_returned = all(user.op == "output" or is_backward(user) for user in users)
-    return is_only_returned and hint(shape(seed)[-1]) >= SHRINK * depth(seed)
+    return is_only_returned and guess_size(shape(seed)[-1]) >= SHRINK * depth(seed)

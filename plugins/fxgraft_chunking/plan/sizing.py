@@ -8,9 +8,8 @@ from typing import Any
 
 from torch.fx import Node
 
-from fxgraft.inductor.sizes import size_key
+from fxgraft.graph import guess_size, numel, shape, size_key, value
 from fxgraft_chunking.declined import Declined
-from fxgraft_chunking.nodes import count, elements, hint, shape, value
 from fxgraft_chunking.options import Options
 from fxgraft_chunking.plan.region import Region
 from fxgraft_chunking.plan.schedule import Loop
@@ -18,6 +17,7 @@ from fxgraft_chunking.plan.seeds import depth
 
 MIB = 1 << 20
 SMALL_LOGITS = 32 * MIB
+# For a default chunk: its fewest and most rows, and its least and most bytes.
 _CPU_CHUNKS = (256, 1024, 8 * MIB, 64 * MIB)
 _GPU_CHUNKS = (1024, 4096, 64 * MIB, 512 * MIB)
 DYNAMIC_ROWS = 4096
@@ -25,13 +25,15 @@ DYNAMIC_ROWS = 4096
 
 
 def planned_rows(rows: Any) -> int:
-    return hint(rows) if isinstance(size_key(rows), int) else max(hint(rows), DYNAMIC_ROWS)
+    return (
+        guess_size(rows) if isinstance(size_key(rows), int) else max(guess_size(rows), DYNAMIC_ROWS)
+    )
 
 
 def is_large(matmul: Node, options: Options) -> bool:
-    """Counted in fp32 at least, since a loss upcasts 16-bit logits."""
+    """Whether its result is worth chunking. 16-bit logits count as fp32, to which a loss casts."""
     *rows, width = shape(matmul)
-    total = planned_rows(math.prod(rows)) * hint(width)
+    total = planned_rows(math.prod(rows)) * guess_size(width)
     size = total * max(4, value(matmul).dtype.itemsize)
     return size >= SMALL_LOGITS if options.chunk_bytes is None else size > options.chunk_bytes
 
@@ -39,7 +41,9 @@ def is_large(matmul: Node, options: Options) -> bool:
 @dataclass
 class Sizing:
     chunk_rows: Any
+    """A symbolic size if the width of a row is one."""
     whole_bytes: int
+    """Of the widest value, unchunked."""
     chunk_bytes: int
     saved_bytes: int
 
@@ -48,29 +52,31 @@ def choose_size(region: Region, loops: list[Loop], options: Options) -> Sizing:
     """Raises Declined where the default size would save nothing."""
     row_bytes = max(
         (region.layouts[n].width(shape(n)) * value(n).dtype.itemsize for n in region.costly),
-        key=hint,
+        key=guess_size,
     )
     rows = planned_rows(region.rows)
     if options.chunk_bytes is not None:
         chunk_rows = options.chunk_bytes // row_bytes
     else:
-        chunk_rows = _default_rows(region.seed, rows, hint(row_bytes))
-    chunk_bytes = max(1, min(hint(chunk_rows), hint(region.rows))) * hint(row_bytes)
+        chunk_rows = _default_rows(region.seed, rows, guess_size(row_bytes))
+    chunk_bytes = max(1, min(guess_size(chunk_rows), guess_size(region.rows))) * guess_size(
+        row_bytes
+    )
 
     accumulators = sum(
-        elements(node) * (4 - value(node).dtype.itemsize)
+        numel(node) * (4 - value(node).dtype.itemsize)
         for loop in loops
         for node in loop.results
         if region.members[node].result == "sum" and value(node).dtype.itemsize < 4
     )
-    planned = (rows - hint(chunk_rows)) * hint(row_bytes) - accumulators
+    planned = (rows - guess_size(chunk_rows)) * guess_size(row_bytes) - accumulators
     if options.chunk_bytes is None and planned <= 0:
         raise Declined(
             f"with {rows} rows, chunks and their fp32 accumulators would take as much memory as "
             "the logits. Set chunking.chunk_bytes to chunk them anyway",
             region.seed,
         )
-    whole_bytes = count([region.rows, row_bytes])
+    whole_bytes = guess_size(region.rows) * guess_size(row_bytes)
     return Sizing(chunk_rows, whole_bytes, chunk_bytes, whole_bytes - chunk_bytes - accumulators)
 
 

@@ -1,7 +1,7 @@
 """The built-in answers to ``propagate_chunk``, by family.
 
 Reshapes, and slices along the rows, are not here. They change which rows a value holds, which
-``rows`` tracks.
+``plan.rows`` tracks.
 """
 
 from __future__ import annotations
@@ -14,29 +14,30 @@ import torch
 from torch.fx import Node
 
 from fxgraft import Refuse, Split
-from fxgraft.inductor.fakes import same_size
-from fxgraft_chunking.nodes import (
+from fxgraft.graph import (
+    Effect,
     arguments,
-    aten,
+    effect_of,
     is_pointwise,
     is_tensor,
     packet,
-    prims,
+    same_size,
     shape,
-    tags,
     tensors,
     value,
+    written,
 )
+from fxgraft_chunking.rules.families import aten, aten_ops, prims
 
 Rule = Callable[[Node, Mapping[Node, int]], Split | Refuse]
 
 
 def chunk_rule(node: Node, splits: Mapping[Node, int]) -> Split | Refuse | None:
-    if torch.Tag.nondeterministic_seeded in tags(node):
+    if Effect.RANDOM in effect_of(node):
         return Refuse(f"{node.target} is random, and would draw other numbers in chunks")
     if node.target is operator.getitem or not hasattr(node.target, "_schema"):
         return None
-    if node.target._schema.is_mutable:  # type: ignore[union-attr]
+    if written(node):
         return Refuse(f"{node.target} writes to its input")
     # max and min are pointwise with a second tensor, and reductions without.
     if is_pointwise(node) or node.target in (aten.max.other, aten.min.other):
@@ -83,7 +84,7 @@ def reduced_dims(node: Node) -> list[int]:
 
 
 def reduction(join: Any = None) -> Rule:
-    """Keeps rows that it does not reduce. Over the rows, ``join`` combines partial results."""
+    """A reduction of other dimensions keeps the rows. One over the rows needs a ``join``."""
 
     def rule(node: Node, splits: Mapping[Node, int]) -> Split | Refuse:
         [dim], reduced = splits.values(), reduced_dims(node)
@@ -96,7 +97,7 @@ def reduction(join: Any = None) -> Rule:
 
 
 def along(*operands: str, dim_name: str = "dim") -> Rule:
-    """Works along its ``dim`` alone, on operands of one rank that agree in the other sizes."""
+    """An op that mixes entries only along ``dim``. Its ``operands`` agree in every other size."""
 
     def rule(node: Node, splits: Mapping[Node, int]) -> Split | Refuse:
         named = arguments(node)
@@ -185,28 +186,24 @@ def matmul(node: Node, splits: Mapping[Node, int]) -> Split | Refuse:
     return Split("sum" if letter == "k" else (batch + "mn").index(letter), inputs)
 
 
-def _ops(names: str) -> list[Any]:
-    return [getattr(aten, name) for name in names.split()]
-
-
 _FAMILIES: list[tuple[Rule, list[Any]]] = [
     (reduction("sum"), [aten.sum]),
     (reduction("amax"), [aten.amax]),
     (reduction("amin"), [aten.amin]),
-    (reduction(), _ops("mean prod max min argmax argmin any all var std var_mean logsumexp")),
+    (reduction(), aten_ops("mean prod max min argmax argmin any all var std var_mean logsumexp")),
     (reduction(), [aten.linalg_vector_norm, prims.var]),
-    (along("self"), _ops("slice split split_with_sizes cumsum cumprod logcumsumexp topk sort")),
-    (along("self"), _ops("_softmax _log_softmax index_select")),
+    (along("self"), aten_ops("slice split split_with_sizes cumsum cumprod logcumsumexp topk sort")),
+    (along("self"), aten_ops("_softmax _log_softmax index_select")),
     (along("self", dim_name="dims"), [aten.flip]),
     (along("a", dim_name="dims"), [prims.rev]),
-    (along("self", "index", "src"), _ops("gather scatter scatter_add scatter_reduce")),
+    (along("self", "index", "src"), aten_ops("gather scatter scatter_add scatter_reduce")),
     (along("self", "src"), [aten.slice_scatter]),
     (along("tensors"), [aten.cat]),
     (select, [aten.select, aten.unbind]),
     (permute, [aten.permute]),
     (expand, [aten.expand]),
     (pad, [aten.constant_pad_nd]),
-    (index, _ops("index _unsafe_index index_put _unsafe_index_put")),
+    (index, aten_ops("index _unsafe_index index_put _unsafe_index_put")),
     (matmul, [aten.mm, aten.addmm, aten.bmm]),
 ]
 RULES: dict[Any, Rule] = {op: rule for rule, ops in _FAMILIES for op in ops}

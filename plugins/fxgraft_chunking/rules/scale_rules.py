@@ -13,7 +13,8 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from fxgraft import Refuse, Scale
-from fxgraft_chunking.nodes import CASTS, FMA, RESHAPES, arguments, aten, packet, prims, tensors
+from fxgraft.graph import arguments, packet, tensors
+from fxgraft_chunking.rules.families import CASTS, FMA, RESHAPES, aten, aten_ops, prims
 
 Rule = Callable[[Node, Mapping[Node, Scale]], Scale | Refuse]
 
@@ -100,31 +101,30 @@ def is_zero(argument: Any) -> bool:
     return isinstance(argument, (int, float)) and argument == 0
 
 
-def _ops(names: str) -> list[Any]:
-    return [getattr(aten, name) for name in names.split()]
-
-
 _MOVES = [
     *RESHAPES,
-    *_ops("alias clone detach expand permute t transpose slice select flip repeat"),
+    *aten_ops("alias clone detach expand permute t transpose slice select flip repeat"),
 ]
 _FAMILIES: list[tuple[Rule, list[Any]]] = [
     (linear("self"), _MOVES),
-    (linear("self"), _ops("neg sum mean cumsum gather index index_select tril triu div _to_copy")),
-    (linear("self"), _ops("split split_with_sizes unbind")),
+    (
+        linear("self"),
+        aten_ops("neg sum mean cumsum gather index index_select tril triu div _to_copy"),
+    ),
+    (linear("self"), aten_ops("split split_with_sizes unbind")),
     (linear("a"), [prims.convert_element_type, prims.rev]),
     (linear("self other"), [aten.mul]),
     (linear("a b", "c"), [FMA]),
     (linear("self mat2"), [aten.mm, aten.bmm]),
     (linear("self", "mat1 mat2"), [aten.addmm]),
     (linear("self", "other"), [aten.add, aten.sub, aten.rsub, aten.where]),
-    (linear("self", "src", "value"), _ops("scatter scatter_add slice_scatter select_scatter")),
+    (linear("self", "src", "value"), aten_ops("scatter scatter_add slice_scatter select_scatter")),
     (linear("self", "value"), [aten.masked_fill, aten.constant_pad_nd]),
     (linear("self", "values"), [aten.index_put, aten._unsafe_index_put]),
     (linear("tensors"), [aten.cat, aten.stack]),
-    (positively_homogeneous("self"), _ops("amax amin abs relu")),
+    (positively_homogeneous("self"), aten_ops("amax amin abs relu")),
     (positively_homogeneous("self", "other"), [aten.maximum, aten.minimum]),
-    (nonlinear, _ops("exp expm1 log log1p tanh sigmoid sin cos erf sqrt rsqrt reciprocal pow")),
-    (nonlinear, _ops("eq ne lt le gt ge sign clamp clamp_min clamp_max round floor ceil")),
+    (nonlinear, aten_ops("exp expm1 log log1p tanh sigmoid sin cos erf sqrt rsqrt reciprocal pow")),
+    (nonlinear, aten_ops("eq ne lt le gt ge sign clamp clamp_min clamp_max round floor ceil")),
 ]
 RULES: dict[Any, Rule] = {op: rule for rule, ops in _FAMILIES for op in ops}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fxgraft_chunking.runtime.matmuls import write_product
-from fxgraft_chunking.runtime.program import Program, Result, loads, resolve, run_step
+from fxgraft_chunking.runtime.program import Program, Result, loads, run_step
 from fxgraft_chunking.runtime.variants import Variant, variant_for
 
 
@@ -17,11 +17,7 @@ def allocate_results(
 ) -> list[Tensor]:
     device = tensors[next(s for s in program.steps if s.op == "block").args[0]].device
     return [
-        torch.empty(
-            [rows] * (result.join == "rows") + resolve(result.shape, None, rows, sizes),
-            dtype=result.dtype,
-            device=device,
-        )
+        torch.empty(result.full_shape(rows, sizes), dtype=result.dtype, device=device)
         for result in program.results
     ]
 
@@ -35,7 +31,7 @@ def run_loop(
     chunk_rows: int,
 ) -> None:
     program = loads(text)
-    # The graph holds its own casts, and its gradients.
+    # The program already has the casts of autocast and the ops of the backward.
     with torch.no_grad(), torch.autocast(results[0].device.type, enabled=False):
         chunks = list(_chunks(rows, max(1, chunk_rows)))
         first = _inputs(program, tensors, chunks[0])
@@ -66,7 +62,7 @@ def _inputs(program: Program, tensors: Sequence[Tensor], chunk: slice) -> dict[i
 
 
 class _Run:
-    """The buffers of one call of the loop."""
+    """One call of the loop: its buffers, and the work on each chunk. See ``stages``."""
 
     def __init__(
         self,
@@ -79,7 +75,7 @@ class _Run:
         self._program, self._variant, self._sizes = program, variant, sizes
         self._results = list(zip(program.results, results))
         stages = self._stages = variant.stages
-        # Returned logits are computed in their place.
+        # Logits that are returned need no buffer: the matmul writes straight into the result.
         self._in_place = {
             spec.step: result
             for spec, result in self._results

@@ -22,11 +22,11 @@ def write_product(
     if out.dtype != left.dtype:
         _widen(out, left, right, add, exact)
     elif _is_for_onednn(out, left):
-        # It cannot write in place, so it goes by strips that stay in cache.
+        # oneDNN returns a new tensor, so work in strips that are small enough to stay in cache.
         for part, a, b, is_first in _strips(out, left, right):
             _put(part, onednn.matmul(a, b), add or not is_first)
     elif out.is_cpu and out.dtype == torch.float32 and not add:
-        # BLAS clears its output first. A strip of the logits is still in cache when it is filled.
+        # BLAS clears its output before it writes. In strips, the second pass finds it in cache.
         for part, columns in zip(out.split(_COLUMNS, 1), right.split(_COLUMNS, 1)):
             part.addmm_(left, columns, beta=0)
     else:

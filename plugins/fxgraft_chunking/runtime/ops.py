@@ -37,7 +37,7 @@ def _loop(*loop: Any) -> list[Tensor]:
 
 
 def _redo(results: list[Tensor], assumed_zero: Sequence[Tensor], *loop: Any) -> None:
-    """Overwrite gradients that the forward computed, if what it took to be zero is not."""
+    """The forward computed ``results`` as if these tangents were zero. Redo it if they are not."""
     if not all(map(is_zero_gradient, assumed_zero)):
         run_loop(results, *loop)
 

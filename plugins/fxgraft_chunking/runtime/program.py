@@ -6,15 +6,16 @@ import functools
 import json
 import operator
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import Any, Literal
 
 import torch
 
-VERSION = 1
+from fxgraft.graph import decode, encode
+
+VERSION = 2
 LEFT_TRANSPOSED = "left_transposed_mm"
 """``a.T @ b``: a matmul that sums over the rows of both its operands."""
-_NAMED = (torch.dtype, torch.layout, torch.memory_format)
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,10 @@ class Size:
 
 @dataclass
 class Step:
-    """A call of ``op``, or one of two kinds of input, whose arguments index the op's tensors.
+    """A call of ``op``, or an input, whose arguments are positions in the loop op's ``tensors``.
 
-    "whole" is a tensor as it is. "block" is the chunk's rows of one or, given a second tensor,
-    the rows that the chunk's entries in that one pick.
+    The input "whole" is ``tensors[i]``. The input "block" is ``tensors[i][chunk]`` or, with two
+    arguments, ``tensors[i][tensors[j][chunk]]``.
     """
 
     op: str
@@ -69,6 +70,9 @@ class Result:
     exact: bool = False
     """A 16-bit matmul whose product is rounded again later, and so must not be rounded here."""
 
+    def full_shape(self, rows: Any, sizes: Sequence[Any]) -> list[Any]:
+        return [rows] * (self.join == "rows") + resolve(self.shape, None, rows, sizes)
+
 
 @dataclass
 class Program:
@@ -76,16 +80,25 @@ class Program:
     results: list[Result] = field(default_factory=list)
 
     def dumps(self) -> str:
-        parts = [[list(vars(item).values()) for item in items] for items in vars(self).values()]
-        return json.dumps([VERSION, *parts], default=_encode, separators=(",", ":"))
+        """Raises TypeError for an argument that has no JSON form."""
+        save = functools.partial(encode, default=_encode_reference)
+        steps = [
+            [s.op, save(s.args), {k: save(v) for k, v in s.kwargs.items()}] for s in self.steps
+        ]
+        results = [save(list(vars(result).values())) for result in self.results]
+        return json.dumps([VERSION, steps, results], separators=(",", ":"))
 
 
 @functools.lru_cache(maxsize=256)
 def loads(text: str) -> Program:
-    version, steps, results = json.loads(text, object_hook=_decode)
-    if version != VERSION:
+    version, steps, results = json.loads(text)
+    if version not in range(1, VERSION + 1):
         raise ValueError(f"this loop has format {version}, not {VERSION}. Compile the model again.")
-    return Program([Step(*step) for step in steps], [Result(*result) for result in results])
+    load = functools.partial(decode, readers=_READERS)
+    return Program(
+        [Step(op, load(args), {k: load(v) for k, v in kw.items()}) for op, args, kw in steps],
+        [Result(*load(result)) for result in results],
+    )
 
 
 def op_name(target: Any) -> str:
@@ -100,7 +113,7 @@ def op_named(name: str) -> Any:
 
 def resolve(argument: Any, values: Any, rows: Any, sizes: Sequence[Any]) -> Any:
     """An argument with its references replaced by what they stand for."""
-    if isinstance(argument, list):
+    if isinstance(argument, (list, tuple)):
         return [resolve(item, values, rows, sizes) for item in argument]
     if isinstance(argument, Ref):
         return values[argument.step]
@@ -114,23 +127,10 @@ def run_step(step: Step, values: Any, rows: Any, sizes: Sequence[Any]) -> Any:
     return op_named(step.op)(*resolve(step.args, values, rows, sizes), **kwargs)
 
 
-_MARKERS = {f"${kind.__name__}": kind for kind in (Ref, Rows, Size)}
+def _encode_reference(item: Any) -> Any:
+    is_reference = isinstance(item, (Ref, Rows, Size))
+    return {f"${type(item).__name__}": astuple(item)[0]} if is_reference else None
 
 
-def _encode(item: Any) -> Any:
-    if isinstance(item, (Ref, Rows, Size)):
-        return {f"${type(item).__name__}": next(iter(asdict(item).values()))}
-    if isinstance(item, _NAMED):
-        return {"$torch": str(item).removeprefix("torch.")}
-    if isinstance(item, torch.device):
-        return {"$device": str(item)}
-    raise TypeError(f"an argument of type {type(item).__name__} cannot be stored")
-
-
-def _decode(item: dict[str, Any]) -> Any:
-    for tag, content in item.items():
-        if tag in _MARKERS:
-            return _MARKERS[tag](content)
-        if tag in ("$torch", "$device"):
-            return getattr(torch, content) if tag == "$torch" else torch.device(content)
-    return item
+_READERS: dict[str, Any] = {f"${kind.__name__}": kind for kind in (Ref, Rows, Size)}
+_READERS |= {"$torch": functools.partial(getattr, torch), "$device": torch.device}  # format 1

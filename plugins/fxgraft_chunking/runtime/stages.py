@@ -1,8 +1,9 @@
 """Splits a loop's program into matmuls, which write straight into buffers, and one fused kernel.
 
 Compiled as a whole, the body would allocate the logits and a weight gradient for every chunk.
-Instead the *heads* (matmuls of inputs) fill buffers that are reused, the kernel overwrites those
-with the gradient, and the *tails* (matmuls that are results) accumulate in place.
+Instead the *heads* (matmuls of inputs) fill buffers that are reused. The kernel then writes the
+*feeds* (the gradient of the logits), over those buffers where it can. Last, the *tails* (matmuls of
+feeds, which are results) accumulate in place.
 """
 
 from __future__ import annotations

@@ -17,7 +17,7 @@ from fxgraft_chunking.runtime.program import loads
 from fxgraft_chunking.runtime.stages import Stages
 
 MAX_VARIANTS = 8
-"""A loop whose other sizes keep changing, like a contrastive loss's, stops compiling for each."""
+"""A contrastive loss has a new width with each batch size. Stop compiling after this many."""
 _variants: dict[str, dict[Any, Variant]] = {}
 
 
