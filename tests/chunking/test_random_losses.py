@@ -15,7 +15,7 @@ import torch.nn.functional as F
 import fxgraft
 from cases.loss_heads import Head, run
 from fxgraft.testing import Host
-from support.losses import OPTIONS, assert_same, assert_same_where_finite, strategies
+from support.losses import OPTIONS, assert_same_where_finite, strategies
 
 VOCAB = 72
 SEEDS = range(*map(int, os.environ.get("FXGRAFT_LOSS_SEEDS", "0:24").split(":")))
@@ -157,7 +157,7 @@ def is_chunked_and_right(seed, compile_with):
         outputs, gradients = run(module, inputs, compiled, -2.5)
     print(seed, report)
     expected_outputs, finite = run(module, inputs, upstream=-2.5)
-    assert_same(outputs, expected_outputs, 1e-4)
+    torch.testing.assert_close(outputs, expected_outputs, rtol=1e-4, atol=1e-5)
     # A gradient that is zero in theory is rounding noise, so the tolerance here is absolute too.
     noise = 1e-4 * max(1, *(g.abs().max().item() for g in finite.values() if g is not None))
     torch.testing.assert_close(gradients, finite, rtol=1e-4, atol=noise)
