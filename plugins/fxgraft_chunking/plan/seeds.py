@@ -10,6 +10,7 @@ from fxgraft.graph import (
     guess_size,
     is_backward,
     is_tangent,
+    is_tensor,
     is_view,
     numel,
     packet,
@@ -33,7 +34,7 @@ def row_dims(matmul: Node) -> list[int]:
     That is the first for ``x @ W.T``, and the second for ``(W @ x.T).T``.
     """
     first, second = (guess_size(size) > depth(matmul) for size in shape(matmul)[-2:])
-    views = views_of(matmul)
+    views = closure([matmul], lambda node: (u for u in node.users if is_view(u) and is_tensor(u)))
     transposed = any(packet(view) is aten.permute and not is_backward(view) for view in views)
     return [0] * second + [1] * (first and transposed)
 
