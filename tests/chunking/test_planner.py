@@ -84,3 +84,19 @@ def test_a_row_index_that_depends_on_the_data_is_declined():
     with fxgraft.record() as report:
         assert_same(Host(options=OPTIONS).compile(loss, fullgraph=True)(*inputs), loss(*inputs))
     assert [remark.status for remark in report.remarks] == ["declined"]
+
+
+def test_a_loop_that_would_swap_two_random_ops_is_declined_and_undone():
+    def scores(x, w):
+        logits = x @ w.T
+        first = torch.poisson(logits.mean(-1).sigmoid())
+        return first, (logits * torch.rand(ROWS, 1)).amax(-1)
+
+    inputs, results = (torch.randn(ROWS, DIM), torch.randn(VOCAB, DIM)), []
+    with torch._inductor.config.patch(fallback_random=True), fxgraft.record() as report:
+        for call in (Host(options=OPTIONS).compile(scores), scores):
+            torch.manual_seed(1)
+            results.append(call(*inputs))
+    assert_same(*results)
+    [remark] = report.remarks
+    assert remark.status == "declined" and "reorder random ops" in remark.message

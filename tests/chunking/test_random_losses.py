@@ -4,6 +4,7 @@ FXGRAFT_LOSS_SEEDS=0:500 widens the run.
 """
 
 import functools
+import itertools
 import math
 import os
 import random
@@ -150,6 +151,7 @@ def random_loss(seed):
 
 
 def is_chunked_and_right(seed, compile_with):
+    torch.compiler.reset()
     torch.manual_seed(seed)
     module, inputs = random_loss(seed)
     compiled = compile_with(module, OPTIONS | {"chunking.chunk_bytes": 5 * VOCAB * 4})
@@ -171,7 +173,6 @@ def is_chunked_and_right(seed, compile_with):
 
 @functools.cache
 def interpreted(seed):
-    torch.compiler.reset()
     return is_chunked_and_right(seed, lambda fn, options: Host(options=options).compile(fn))
 
 
@@ -185,11 +186,11 @@ def test_most_random_losses_are_chunked():
 
 
 @pytest.mark.filterwarnings("error:fxgraft runs a chunked loss unfused")
-@pytest.mark.parametrize(
-    "seed",
-    [pytest.param(s, marks=pytest.mark.thorough if i else ()) for i, s in enumerate(SEEDS[::4])],
-)
-def test_a_random_loss_matches_eager_with_real_kernels(seed):
-    is_chunked_and_right(
-        seed, lambda fn, options: torch.compile(fn, backend="fxgraft", options=options)
-    )
+@pytest.mark.parametrize("count", [1, pytest.param(len(SEEDS) // 4, marks=pytest.mark.thorough)])
+def test_the_last_chunked_losses_match_eager_with_real_kernels(count):
+    def compile_with(fn, options):
+        return torch.compile(fn, backend="fxgraft", options=options)
+
+    seeds = list(itertools.islice(filter(interpreted, reversed(SEEDS)), count))
+    assert len(seeds) == count
+    assert all(is_chunked_and_right(seed, compile_with) for seed in seeds)

@@ -30,6 +30,7 @@ class Splicer:
         """For each excerpt, the calls that run its loops."""
 
     def splice(self, excerpt: Excerpt, calls: Sequence[Node]) -> None:
+        """Add the excerpt's new nodes, rewire those that it kept, and erase those left unused."""
         live = closure(
             (node for node in excerpt.graph.nodes if node.is_impure()),
             lambda node: node.all_input_nodes,

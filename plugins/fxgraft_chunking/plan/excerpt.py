@@ -42,6 +42,7 @@ class Excerpt:
         self.copies: dict[Node, Node] = {}
         """The copy or the placeholder of each original node, in dependency order."""
         read = (source for node in nodes for source in node.all_input_nodes if source not in nodes)
+        # Placeholders must come first in a graph, so attributes go last.
         for node in sorted(dict.fromkeys([*size_sources, *read]), key=lambda n: n.op == "get_attr"):
             op, target = ("placeholder", node.name) if is_call(node) else (node.op, node.target)
             self.copies[node] = self.graph.create_node(op, target, name=node.name)
