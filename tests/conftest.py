@@ -90,7 +90,7 @@ class Site:
     def __init__(self, folder):
         self.folder = folder
 
-    def install(self, name, source, distribution=None):
+    def install(self, name, source, distribution=None, group="fxgraft"):
         """Install ``source`` as the package ``plugin_<distribution>``, and return its folder."""
         distribution = distribution or name
         package = self.folder / f"plugin_{distribution}"
@@ -99,7 +99,7 @@ class Site:
         info = self.folder / f"{distribution}-1.0.dist-info"
         info.mkdir()
         (info / "METADATA").write_text(f"Name: {distribution}\nVersion: 1.0\n")
-        (info / "entry_points.txt").write_text(f"[fxgraft]\n{name} = {package.name}\n")
+        (info / "entry_points.txt").write_text(f"[{group}]\n{name} = {package.name}\n")
         return package
 
     def run(self, script, *args, **env):

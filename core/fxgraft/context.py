@@ -32,6 +32,14 @@ class Context(abc.ABC):
     as one graph is one too. At the pre_grad stage the phase is "forward".
     """
 
+    @property
+    @abc.abstractmethod
+    def compile_options(self) -> dict[str, Any]:
+        """The host's options and those set for a plugin, in a form that ``torch.compile`` takes.
+
+        "enable" names every optional plugin that is on.
+        """
+
     @abc.abstractmethod
     def remark(
         self,

@@ -7,6 +7,7 @@ import pytest
 import fxgraft
 from fxgraft import OptionError, Pass, PluginError
 from fxgraft.backend.assembly import StandardHost as Host
+from fxgraft.cli.main import main
 from fxgraft.host.pipeline import Pipeline
 from fxgraft.testing import plugin
 
@@ -16,6 +17,18 @@ QUIET = """
     @fxgraft.hookimpl
     def graph_passes():
         return []
+"""
+
+WITH_AN_OPTION = """
+    import dataclasses, fxgraft
+
+    @dataclasses.dataclass(frozen=True)
+    class Options:
+        level: int = 1
+
+    @fxgraft.hookimpl
+    def plugin_options():
+        return Options
 """
 
 
@@ -67,7 +80,7 @@ def test_passing_a_plugin_that_is_installed_already_changes_nothing(site):
     assert names(Host({"plugins": [plugin_zebra], "only": []})) == ["plugin_zebra"]
 
 
-@pytest.mark.parametrize("option", ["disable", "only"])
+@pytest.mark.parametrize("option", ["disable", "enable", "only"])
 def test_an_unknown_plugin_name_is_an_error_with_the_nearest(option):
     with pytest.raises(OptionError, match=r"'chunkng'.*Did you mean 'chunking'"):
         Host({option: ["chunkng"]})
@@ -147,3 +160,32 @@ def test_a_cycle_or_a_duplicate_pass_names_the_distributions(site):
         Pipeline(Host())
     with pytest.raises(PluginError, match=r"'same' is used twice.*'p'.*'q'"):
         joint_order(plugin("p", idle("same")), plugin("q", idle("same")))
+
+
+@pytest.mark.parametrize(
+    ("options", "is_on"),
+    [
+        ({}, False),
+        ({"enable": ["extra"]}, True),
+        ({"only": ["extra"]}, True),
+        ({"only": ["chunking"], "enable": "extra"}, True),
+        ({"extra.level": 2}, True),
+        ({"extra.level": 2, "only": ["chunking"]}, False),
+        ({"enable": ["extra"], "disable": ["extra"]}, False),
+    ],
+)
+def test_an_optional_plugin_is_imported_only_when_it_is_asked_for(site, options, is_on):
+    site.install("extra", WITH_AN_OPTION, group="fxgraft.optional")
+    host = Host(options)
+    assert ("extra" in names(host), "plugin_extra" in sys.modules) == (is_on, is_on)
+    assert ("extra" in host.compile_options()["enable"]) == is_on
+
+
+def test_an_optional_plugin_is_listed_with_no_import_and_enabled_by_the_environment(
+    site, capsys, monkeypatch
+):
+    site.install("extra", WITH_AN_OPTION, group="fxgraft.optional")
+    assert main(["plugins"]) == 0 and "plugin_extra" not in sys.modules
+    assert "extra 1.0, optional: turn it on with enable=extra" in capsys.readouterr().out
+    monkeypatch.setenv("FXGRAFT_OPTIONS", "enable=extra")
+    assert "extra" in names(Host())

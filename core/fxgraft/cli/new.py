@@ -7,10 +7,8 @@ import re
 import shutil
 from pathlib import Path
 
-import importlib_metadata
-
 from fxgraft.errors import FxgraftError
-from fxgraft.host.discovery import GROUP
+from fxgraft.host.discovery import entry_points
 from fxgraft.host.options import HostOptions, names
 
 _HERE = Path(__file__).parent
@@ -48,8 +46,10 @@ def _check_name(name: str) -> None:
         )
     if short := re.fullmatch("fxgraft[-_](.+)", name):
         raise FxgraftError(f"the prefix 'fxgraft-' is added for you. Try: fxgraft new {short[1]}")
-    own = importlib_metadata.distribution("fxgraft").entry_points.select(group=GROUP)
-    if name in own.names:
+    if any(
+        point.name == name and point.dist and point.dist.name == "fxgraft"
+        for point in entry_points()
+    ):
         raise FxgraftError(f"{name!r} is a built-in plugin. Choose another name.")
     if name in ("fxgraft", *names(HostOptions)):
         raise FxgraftError(f"{name!r} is taken by fxgraft's own options. Choose another name.")

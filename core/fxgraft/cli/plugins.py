@@ -37,7 +37,9 @@ def run(args: argparse.Namespace) -> int:
     failures = {r.plugin: r.message for r in host.journal.remarks if r.status == "failed"}
     for plugin in host.known:
         if plugin not in host.plugins:
-            state = f"failed: {failures[plugin.name]}" if plugin.enabled else "disabled"
+            is_optional = plugin.optional and plugin.name not in host.options.disable
+            off = f"optional: turn it on with enable={plugin.name}" if is_optional else "disabled"
+            state = f"failed: {failures[plugin.name]}" if plugin.enabled else off
             console.print(f"\n-  {plugin.name}  {plugin.origin}, {state}", style="yellow")
 
     console.print("\nPasses, in the order in which they run\n", style="bold")

@@ -6,7 +6,6 @@ import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import importlib_metadata
 import torch
 
 from fxgraft.backend.assembly import StandardHost
@@ -14,7 +13,7 @@ from fxgraft.backend.config import config_patches
 from fxgraft.errors import FxgraftError, describe
 from fxgraft.formats import FormatError
 from fxgraft.host.containment import PLUGIN_FAULTS
-from fxgraft.host.discovery import GROUP
+from fxgraft.host.discovery import entry_points
 from fxgraft.host.instruments import Site
 from fxgraft.host.pipeline import Pipeline
 from fxgraft.report import Remark
@@ -71,7 +70,7 @@ def _options(
     saved: Mapping[str, Any], decode: Decoder, given: list[str], note: Callable[[str], None]
 ) -> dict[str, Any]:
     culprit = saved["failure"]["plugin"]
-    available = importlib_metadata.entry_points(group=GROUP).names
+    available = {point.name for point in entry_points()}
     only, extra, gone = [], [], set()
     for plugin in sorted(saved["plugins"], key=lambda plugin: plugin["name"] != culprit):
         name = plugin["name"]
@@ -96,7 +95,7 @@ def _options(
                 options[name] = decode(value)
             except Exception as error:
                 note(f"Going on without the option {name!r}: {describe(error)}")
-    fixed = {"only": only, "plugins": extra, "disable": [], "on_error": "raise"}
+    fixed = {"only": only, "plugins": extra, "disable": [], "enable": [], "on_error": "raise"}
     return options | fixed | {"reproducers": False}
 
 

@@ -38,6 +38,9 @@ class Asker(Containment):
     advice: dict[tuple[str, str, Any], None]
     """The answers of third parties during the present pass: whose, to which hook, for which op."""
 
+    def compile_options(self) -> dict[str, Any]:
+        raise NotImplementedError
+
     def implementers(self, hook: str) -> list[Plugin]:
         """In the order of asking, less those that have failed."""
         plugins = [] if hook in self.unavailable else self.plugins
@@ -123,6 +126,10 @@ class HostContext(Context):
         self._host, self._name, self._site = host, plugin.name, site
         self.options, self.stage, self.phase = plugin.options, site.stage, site.phase
         self._may_fail = {plugin.name}
+
+    @property
+    def compile_options(self) -> dict[str, Any]:
+        return self._host.compile_options()
 
     def remark(
         self,

@@ -12,11 +12,12 @@ import importlib_metadata
 
 from fxgraft.answers import Pass
 from fxgraft.errors import OptionError, suggest
-from fxgraft.host.options import HostOptions
+from fxgraft.host.options import Settings
 from fxgraft.host.ordering import Ordered, check_unique
 from fxgraft.host.registration import Implementation
 
 GROUP = "fxgraft"
+OPTIONAL_GROUP = "fxgraft.optional"
 
 
 @dataclass(kw_only=True, eq=False)
@@ -24,6 +25,8 @@ class Plugin(Ordered):
     load: Callable[[], Any]
     distribution: importlib_metadata.Distribution | None = None
     """None for a plugin that was passed in the options."""
+    optional: bool = False
+    """Whether it is off until it is asked for."""
     enabled: bool = True
     namespace: Any = None
     """The module or object that holds the hooks, once loaded."""
@@ -39,20 +42,28 @@ class Plugin(Ordered):
         return None if name == "__main__" else name
 
 
-def discover(options: HostOptions) -> list[Plugin]:
-    """Every known plugin by name, with ``enabled`` set from ``only`` and ``disable``."""
-    installed = [_installed(point) for point in importlib_metadata.entry_points(group=GROUP)]
+def entry_points() -> list[importlib_metadata.EntryPoint]:
+    return [
+        point
+        for point in importlib_metadata.entry_points()
+        if point.group in (GROUP, OPTIONAL_GROUP)
+    ]
+
+
+def discover(settings: Settings) -> list[Plugin]:
+    """Every known plugin by name, with ``enabled`` set from the options."""
+    options, installed = settings.host, list(map(_installed, entry_points()))
     plugins = installed + [_extra(item) for item in options.plugins]
     known = {plugin.name for plugin in plugins}
-    for option, given in (("disable", options.disable), ("only", options.only or ())):
-        for name in given:
-            if name not in known:
-                raise OptionError(f"unknown plugin {name!r} in {option!r}. {suggest(name, known)}")
+    for option in ("disable", "enable", "only"):
+        for name in set(getattr(options, option) or ()) - known:
+            raise OptionError(f"unknown plugin {name!r} in {option!r}. {suggest(name, known)}")
+    for plugin in installed:
+        is_usual = not plugin.optional or bool(settings.of_plugin(plugin.name))
+        is_chosen = is_usual if options.only is None else plugin.name in options.only
+        plugin.enabled = is_chosen or plugin.name in options.enable
     for plugin in plugins:
-        left_out = options.only is not None and plugin.name not in options.only
-        plugin.enabled = plugin.name not in options.disable and not (
-            left_out and plugin in installed
-        )
+        plugin.enabled &= plugin.name not in options.disable
     check_unique((plugin for plugin in plugins if plugin.enabled), "plugin")
     return sorted(plugins, key=lambda plugin: plugin.name)
 
@@ -64,6 +75,7 @@ def _installed(point: importlib_metadata.EntryPoint) -> Plugin:
         name=point.name,
         origin=f"{metadata['Name']} {metadata['Version']}",
         builtin=metadata["Name"] == "fxgraft",
+        optional=point.group == OPTIONAL_GROUP,
         load=point.load,
         distribution=distribution,
     )

@@ -53,7 +53,7 @@ class Host(Asker):
         self.plugins, self.specs = [], declared_hooks(hookspecs)
         self.unavailable, self.advice = {}, {}
         self.instruments += self._make_instruments()
-        self.known = discover(self.options)
+        self.known = discover(self.settings)
         with self.journal.held():  # until the observers are known
             plugins = self._import_all()
             for plugin in plugins:
@@ -68,6 +68,14 @@ class Host(Asker):
             (plugin.name for plugin in self.known),
             (f"{p.name}.{name}" for p in self.plugins for name in typed.names(p.options)),
         )
+
+    def compile_options(self) -> dict[str, Any]:
+        given = {name: getattr(self.options, name) for name in typed.names(self.options)}
+        given["enable"] = tuple(plugin.name for plugin in self.plugins if plugin.optional)
+        for plugin in self.plugins:
+            names = self.settings.of_plugin(plugin.name)
+            given |= {f"{plugin.name}.{name}": getattr(plugin.options, name) for name in names}
+        return given
 
     def _make_instruments(self) -> Sequence[Instrument]:
         return ()

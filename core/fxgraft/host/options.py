@@ -22,8 +22,9 @@ ENVIRONMENT_VARIABLE = "FXGRAFT_OPTIONS"
 @dataclass(frozen=True)
 class HostOptions:
     disable: tuple[str, ...] = field(default=(), metadata={"help": "plugins to leave out"})
+    enable: tuple[str, ...] = field(default=(), metadata={"help": "optional plugins to turn on"})
     only: tuple[str, ...] | None = field(
-        default=None, metadata={"help": "the installed plugins to use; None means all"}
+        default=None, metadata={"help": "the installed plugins to use; None means the usual ones"}
     )
     plugins: tuple[Any, ...] = field(
         default=(), metadata={"help": "extra plugins for this compile: objects or module names"}
@@ -49,7 +50,7 @@ class HostOptions:
 
     def in_cache_key(self) -> dict[str, Any]:
         """The options that the key does not already hold through the plugins or Inductor."""
-        covered = ("disable", "only", "plugins", "inductor")
+        covered = ("disable", "enable", "only", "plugins", "inductor")
         return {name: getattr(self, name) for name in names(self) if name not in covered}
 
 

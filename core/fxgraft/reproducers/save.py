@@ -43,7 +43,15 @@ REPRODUCER = Format(
         "inputs": {str: {str: float}},
     },
 )
-_SET_BY_REPLAY = ("disable", "only", "plugins", "on_error", "reproducers", "reproducer_dir")
+_SET_BY_REPLAY = (
+    "disable",
+    "enable",
+    "only",
+    "plugins",
+    "on_error",
+    "reproducers",
+    "reproducer_dir",
+)
 
 
 @dataclass

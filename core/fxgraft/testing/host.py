@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
-import importlib_metadata
 import torch
 from torch.fx import GraphModule
 
@@ -17,7 +16,7 @@ from fxgraft.answers import STAGES, Pass, Stage
 from fxgraft.errors import OptionError, suggest
 from fxgraft.graph.editor import copy_graph
 from fxgraft.hookspecs import hookimpl
-from fxgraft.host.discovery import GROUP
+from fxgraft.host.discovery import entry_points
 from fxgraft.host.host import Step
 from fxgraft.host.instruments import Site
 from fxgraft.host.options import ENVIRONMENT_VARIABLE
@@ -231,5 +230,4 @@ def _installed_name(item: Any) -> str | None:
     """An installed module goes by its entry point's name, as its options do."""
     if not isinstance(item, types.ModuleType):
         return None
-    points = importlib_metadata.entry_points(group=GROUP)
-    return next((point.name for point in points if point.value == item.__name__), None)
+    return next((point.name for point in entry_points() if point.value == item.__name__), None)
