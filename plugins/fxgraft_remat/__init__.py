@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from torch.fx import GraphModule
 
 import fxgraft
-from fxgraft_remat import budget, cleanup, order, pins, policies, regions, rng
+from fxgraft_remat import cleanup, order, pins, policies, regions, rng
+from fxgraft_remat.keep_draws import keep_draws
 from fxgraft_remat.recompute import Recomputation
 
 __all__: list[str] = []
@@ -34,7 +35,7 @@ def plugin_options() -> type:
 def graph_passes() -> list[fxgraft.Pass]:
     return [
         # After chunking, whose rules would not know a custom op once this pass has wrapped it.
-        fxgraft.Pass("remat_budget", budget.keep_draws, stage="joint", after=("chunking",)),
+        fxgraft.Pass("remat_budget", keep_draws, stage="joint", after=("chunking",)),
         # A pattern puts its result where its last node stood, so the order must be right first.
         # Reordering for locality sinks the weight gradients, which is what this pass undoes.
         fxgraft.Pass(

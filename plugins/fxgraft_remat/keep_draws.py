@@ -9,14 +9,12 @@ draws anew. It treats a draw rightly in two cases, and this pass puts each draw 
 
 from __future__ import annotations
 
-import json
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch._functorch import config
 from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
@@ -33,20 +31,17 @@ from fxgraft.graph import (
     is_tensor,
     learns_a_size,
     nbytes,
-    size_hint,
     tensors,
     unpacked,
 )
 from fxgraft.inductor import draws
 from fxgraft.inductor.kernels import has_cpp_wrapper
-from fxgraft_remat import replay
+from fxgraft_remat import custom_draws, memory_budget, replay
 from fxgraft_remat.order import is_product
 from fxgraft_remat.rng import is_random
 
 aten = torch.ops.aten
 _SAVE, _REPLAY = CheckpointPolicy.MUST_SAVE, CheckpointPolicy.MUST_RECOMPUTE
-# Where ``torch.autograd.graph.region_activation_memory_budget`` leaves its value on a node.
-_ANNOTATION = "_region_activation_memory_budget"
 # Too small to afford any activation, but not 0, so the partitioner still honours "must save".
 _LEAST_BUDGET = 1e-9
 # The ops with which Inductor draws all the seeds of a graph at once, whose last argument is the
@@ -72,7 +67,7 @@ def keep_draws(gm: GraphModule, ctx: fxgraft.Context) -> bool:
     if ctx.phase != "joint":
         return False
     graph = gm.graph
-    budget = _budget(graph)
+    budget = memory_budget.of(graph)
     recomputes_anything = (
         config.aggressive_recomputation or not config.ban_recompute_not_in_allowlist
     )
@@ -99,7 +94,7 @@ def keep_draws(gm: GraphModule, ctx: fxgraft.Context) -> bool:
         else:
             _replay(node, budget)
             counts["replayed"] += 1
-    annotations = {_ANNOTATION: budget} if _annotated(graph.nodes) else {}
+    annotations = memory_budget.custom_meta(graph, budget)
     # Inductor makes the seeds after the last plugin has run, so they are tagged as they appear.
     gm._register_create_node_hook(partial(_tag_late_draw, budget, annotations))
 
@@ -115,18 +110,6 @@ def keep_draws(gm: GraphModule, ctx: fxgraft.Context) -> bool:
         saved=counts["saved"],
     )
     return True
-
-
-def _annotated(among: Iterable[Node]) -> list[Node]:
-    return [node for node in among if _ANNOTATION in (node.meta.get("custom") or ())]
-
-
-def _budget(graph: Graph) -> float:
-    """The budget that the partitioner will use: a region's, else a node's, else the global one."""
-    for node in _annotated(graph.nodes):
-        return node.meta["custom"][_ANNOTATION]
-    on_nodes = (node.meta.get("memory_budget") for node in graph.nodes)
-    return next((b for b in on_nodes if isinstance(b, float)), config.activation_memory_budget)
 
 
 def _read_by_backward(graph: Graph) -> list[Node]:
@@ -217,11 +200,7 @@ def _make_room(
         first,
     )
     if raised != budget:
-        # The partitioner takes the first node that names a budget, and no pass removes an input.
-        next(iter(gm.graph.nodes)).meta["memory_budget"] = raised
-        for module in gm.modules():
-            for node in _annotated(module.graph.nodes if isinstance(module, GraphModule) else ()):
-                node.meta["custom"] = node.meta["custom"] | {_ANNOTATION: raised}
+        memory_budget.change(gm, raised)
     return raised
 
 
@@ -278,7 +257,7 @@ def _save(node: Node) -> None:
 
 def _replay(node: Node, budget: float) -> None:
     if _is_custom(node.target):
-        node = _wrap(node)
+        node = custom_draws.wrap(node)
     node.meta["recompute"] = _REPLAY
     if budget == 0:
         _forget(node, *_CHECKPOINT_MARKS)
@@ -313,59 +292,3 @@ def _tag_late_draw(budget: float, annotations: dict[str, float], node: Node) -> 
 
 def _name(node: Node) -> str:
     return getattr(getattr(node.target, "_schema", None), "name", "")
-
-
-def _wrap(node: Node) -> Node:
-    """Run a custom op inside ``_DRAW``, whose tag makes torch replay it, and return that call."""
-    call = replay.describe(node)
-    orders = json.dumps([_dim_order(source.meta["val"]) for source in call.tensors])
-    args: tuple[Any, ...] = (*call, orders)
-    kwargs: dict[str, Any] = {"device": replay.generators(node)[-1]}
-    node.meta.pop("eager_input_vals", None)
-    if is_tensor(node):
-        with node.graph.inserting_before(node):
-            wrapper = node.graph.call_function(_DRAW, args, kwargs)
-        wrapper.meta = dict(node.meta)
-        node.target, node.args, node.kwargs = operator.getitem, (wrapper, 0), {}
-    else:
-        node.target, node.args, node.kwargs = _DRAW, args, kwargs
-        wrapper = node
-    evaluate(wrapper)
-    return wrapper
-
-
-def _dim_order(value: Tensor) -> list[int] | None:
-    """The dimensions from outermost to innermost, or None if the tensor has gaps or overlaps."""
-    strides, sizes = ([size_hint(n) or 0 for n in of] for of in (value.stride(), value.shape))
-    order = sorted(range(value.ndim), key=lambda dim: -strides[dim])
-    expected = 1
-    for dim in reversed(order):
-        if sizes[dim] != 1 and strides[dim] != expected:
-            return None
-        expected *= sizes[dim]
-    return order
-
-
-def _laid_out(value: Tensor, order: list[int] | None) -> Tensor:
-    if order is None:
-        return value
-    return value.permute(order).contiguous().permute([order.index(d) for d in range(value.ndim)])
-
-
-def _draw(
-    description: str, tensors: list[Tensor], sizes: list[int], orders: str, *, device: torch.device
-) -> list[Tensor]:
-    # Inductor may lay out the inputs of a replayed op as it likes. The op may rely on their
-    # layout, which also decides which element gets which random number.
-    return replay.RECORD(description, list(map(_laid_out, tensors, json.loads(orders))), sizes)
-
-
-_LIBRARY = torch.library.Library("fxgraft_remat", "FRAGMENT")
-_LIBRARY.define(
-    "draw(str description, Tensor[] tensors, SymInt[] sizes, str orders, *, Device device)"
-    " -> Tensor[]",
-    tags=(torch.Tag.nondeterministic_seeded, torch.Tag.cudagraph_unsafe),
-)
-_LIBRARY.impl("draw", _draw, "CompositeExplicitAutograd")
-torch.library.register_fake("fxgraft_remat::draw", _draw, lib=_LIBRARY)
-_DRAW: Callable[..., Any] = torch.ops.fxgraft_remat.draw.default
