@@ -7,6 +7,7 @@ import textwrap
 import pytest
 import torch
 
+from support.boxed import no_codegen  # noqa: F401
 from support.pages import STARTUP
 
 # The tests compile hundreds of tiny kernels, two or more workers at a time. These settings reach

@@ -7,7 +7,6 @@ import torch
 
 from fxgraft_chunking.runtime import ops
 from fxgraft_chunking.runtime.program import loads
-from support.boxed import no_codegen  # noqa: F401
 
 FORMAT_1 = """[1, [
     ["block", [0], {}], ["whole", [1], {}], ["aten.mm.default", [{"$Ref": 0}, {"$Ref": 1}], {}],

@@ -12,7 +12,7 @@ from fxgraft.explain import listing, memory
 from fxgraft.graph.frozen import Freezer
 from fxgraft.measure import peak_memory
 from fxgraft.testing import plugin
-from support.boxed import no_codegen, step  # noqa: F401
+from support.boxed import step
 from support.graphs import retarget, trace
 
 SAMPLE = Path(__file__).parents[1] / "cases" / "formats" / "report-1.json"

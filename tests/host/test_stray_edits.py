@@ -8,7 +8,7 @@ import torch
 import fxgraft
 from fxgraft import Pass, Refuse, Scale
 from fxgraft.testing import Host, plugin
-from support.boxed import no_codegen, step  # noqa: F401
+from support.boxed import step
 from support.graphs import retarget
 
 aten = torch.ops.aten

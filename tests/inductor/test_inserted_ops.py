@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import fxgraft
 from fxgraft import Pass
 from fxgraft.testing import Host, check_rewrite, plugin
-from support.boxed import no_codegen, step  # noqa: F401
+from support.boxed import step
 from support.graphs import retarget
 from support.patterns import one_rule, serving
 

@@ -14,7 +14,7 @@ from fxgraft.cli.main import main
 from fxgraft.explain.listing import lines
 from fxgraft.graph.frozen import Freezer
 from fxgraft.testing import Host, plugin
-from support.boxed import no_codegen, step  # noqa: F401
+from support.boxed import step
 from support.graphs import trace
 
 SAMPLE = Path(__file__).parents[1] / "cases" / "formats" / "reproducer-1.json"

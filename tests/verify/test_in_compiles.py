@@ -14,7 +14,7 @@ import fxgraft
 from cases.loss_heads import HEADS, TRAPS
 from fxgraft import Pass
 from fxgraft.testing import plugin
-from support.boxed import no_codegen, step  # noqa: F401
+from support.boxed import step
 from support.graphs import retarget
 
 aten = torch.ops.aten

@@ -7,7 +7,7 @@ import fxgraft
 from fxgraft import Arg, CallFunction
 from fxgraft.cli.main import main
 from fxgraft.testing import Host
-from support.boxed import no_codegen, step  # noqa: F401
+from support.boxed import step
 from support.graphs import trace
 from support.patterns import fused_norm, norm_example, norm_rules, rms_norm, serving
 
