@@ -8,12 +8,13 @@ from typing import Any
 
 from torch.fx import Node
 
-from fxgraft.graph import guess_size, numel, shape, size_key, value
+from fxgraft.graph import guess_size, is_backward, numel, packet, shape, size_key, value
 from fxgraft_chunking.declined import Declined
 from fxgraft_chunking.options import Options
 from fxgraft_chunking.plan.region import Region
 from fxgraft_chunking.plan.schedule import Loop
 from fxgraft_chunking.plan.seeds import depth
+from fxgraft_chunking.rules.families import MATMULS, aten
 
 MIB = 1 << 20
 SMALL_LOGITS = 32 * MIB
@@ -59,6 +60,7 @@ def choose_size(region: Region, loops: list[Loop], options: Options) -> Sizing:
         chunk_rows = options.chunk_bytes // row_bytes
     else:
         chunk_rows = _default_rows(region.seed, rows, guess_size(row_bytes))
+        chunk_rows = _shared_among_buffers(region, chunk_rows)
     chunk_bytes = max(1, min(guess_size(chunk_rows), guess_size(region.rows))) * guess_size(
         row_bytes
     )
@@ -86,9 +88,23 @@ def _default_rows(seed: Node, rows: int, row_bytes: int) -> int:
     So chunks need enough rows for the matmuls to hide that, and more for wider models. Beyond
     that, larger chunks only cost memory.
     """
-    on_cpu = value(seed).device.type == "cpu"
-    fewest, most, least_bytes, most_bytes = _CPU_CHUNKS if on_cpu else _GPU_CHUNKS
+    fewest, most, least_bytes, most_bytes = _limits(seed)
     needed = min(max(depth(seed) // 4, fewest), most)
     useful = min(depth(seed), most, most_bytes // row_bytes)
     preferred = max(needed, useful, least_bytes // row_bytes)
     return min(preferred, max(fewest // 2, rows // 4))
+
+
+def _shared_among_buffers(region: Region, chunk_rows: int) -> int:
+    """A plain loss holds two wide buffers at most. One with more gets fewer rows, if it can.
+
+    Each matmul fills a buffer, and Inductor may store each exponential.
+    """
+    wide = (n for n in region.costly if not is_backward(n))
+    buffers = sum(packet(node) in (*MATMULS, aten.exp) for node in wide)
+    fewest = max(depth(region.seed), _limits(region.seed)[0] // 2)
+    return min(chunk_rows, max(chunk_rows * 2 // max(buffers, 1), fewest))
+
+
+def _limits(seed: Node) -> tuple[int, int, int, int]:
+    return _CPU_CHUNKS if value(seed).device.type == "cpu" else _GPU_CHUNKS
