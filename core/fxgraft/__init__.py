@@ -3,7 +3,7 @@
 Importing this package discovers nothing, patches nothing and does not load Inductor.
 """
 
-from fxgraft.answers import Pass, Refuse, Scale, Split
+from fxgraft.answers import Outputs, Pass, Refuse, Scale, Split
 from fxgraft.context import Answer, Context
 from fxgraft.errors import CompileError, FxgraftError, OptionError, PluginError, PluginWarning
 from fxgraft.hookspecs import hookimpl, hookspec
@@ -35,6 +35,7 @@ __all__ = [
     "Match",
     "Miss",
     "OptionError",
+    "Outputs",
     "Pass",
     "PatternSet",
     "PluginError",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from torch.fx import GraphModule, Node
 
@@ -52,6 +52,18 @@ class Refuse:
     """A final "no": later plugins are not asked, and the reason becomes a "declined" remark."""
 
     reason: str
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """Takes the outputs at ``positions`` out of a graph, which returns ``parts`` instead.
+
+    After each run, ``build(*parts)`` is given their values and returns one value for each position.
+    """
+
+    positions: Sequence[int]
+    parts: Sequence[Node]
+    build: Callable[..., Sequence[Any]]
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from torch.fx import GraphModule, Node
     from torch.utils.checkpoint import CheckpointPolicy
 
-    from fxgraft.answers import Pass, Refuse, Scale, Split
+    from fxgraft.answers import Outputs, Pass, Refuse, Scale, Split
     from fxgraft.context import Context
     from fxgraft.patterns import Lowering, PatternSet, Replacement
     from fxgraft.regions import Region
@@ -125,6 +125,16 @@ def match_pattern(node: Node, ctx: Context) -> Replacement | Lowering | Refuse |
     stage. Asked at pre_grad too, unless the plugin's ``pattern_sets`` hold only post_grad
     rules. The host declines a site where the rewrite is unsound, and fails a plugin
     whose replacement changes a shape, a dtype or aliasing.
+    """
+
+
+@hookspec(firstresult=True)
+def replace_outputs(gm: GraphModule, ctx: Context) -> Outputs | Refuse | None:
+    """Should some outputs of this graph be built outside it, from other values? First answer.
+
+    Asked at the pre_grad stage, on cache hits too. Leave the graph as it is: the host edits it, and
+    removes what only those outputs needed. Callers get what ``build`` returns, so that must stand
+    in for the output in its values and its gradients.
     """
 
 

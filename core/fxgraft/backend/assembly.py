@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 
 from fxgraft.drivers import match_pattern, rematerialize
+from fxgraft.drivers.outputs import OutputDriver
 from fxgraft.explain.trace import Trace, begin_trace
 from fxgraft.host.host import Host, Step
 from fxgraft.host.instruments import Instrument
@@ -16,6 +18,10 @@ from fxgraft.verify.verifier import Verifier
 class StandardHost(Host):
     verifier: Verifier | None = None
     trace: Trace | None = None
+
+    @functools.cached_property
+    def outputs(self) -> OutputDriver:
+        return OutputDriver()
 
     def _make_instruments(self) -> Sequence[Instrument]:
         instruments: list[Instrument] = []
@@ -29,6 +35,7 @@ class StandardHost(Host):
     def drivers(self) -> Iterator[Step]:
         yield from rematerialize.steps(self)
         yield from match_pattern.steps(self)
+        yield from self.outputs.steps(self)
 
     def attach_explain(self) -> None:
         """Record this compile, if ``fxgraft explain`` is running."""

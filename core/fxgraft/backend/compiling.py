@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 from torch._dynamo.exc import RestartAnalysis
-from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._inductor import compile_fx, config
 from torch.fx import Graph, GraphModule
 
@@ -16,10 +15,11 @@ from fxgraft.backend import backward_marks, scopes, seams
 from fxgraft.backend.adapter import StagePass
 from fxgraft.backend.assembly import StandardHost
 from fxgraft.backend.cache_folder import cache_folder_advice
+from fxgraft.backend.callers import already_warned, fixed_outputs, is_saving
 from fxgraft.backend.config import config_patches
 from fxgraft.backend.key import cache_key
 from fxgraft.backend.ledger import Ledger
-from fxgraft.drivers.match_pattern import mark_subgraphs
+from fxgraft.drivers.steps import mark_subgraphs
 from fxgraft.errors import FxgraftError
 from fxgraft.graph import is_tangent
 from fxgraft.graph.source import first_source
@@ -35,7 +35,7 @@ def compile_graph(
     mode: str | None,
     missing: Mapping[str, str],
 ) -> Callable[..., Any]:
-    host = StandardHost(options, source=first_source(gm.graph.nodes), warned=_already_warned())
+    host = StandardHost(options, source=first_source(gm.graph.nodes), warned=already_warned())
     host.attach_explain()
     if host.verifier:
         host.verifier.capture(example_inputs)
@@ -58,15 +58,6 @@ def _noting_errors(host: StandardHost) -> Iterator[None]:
         raise
 
 
-def _already_warned() -> set[str]:
-    """One set for all the graphs of a ``torch.compile`` call, kept on Dynamo's wrapper of us."""
-    try:
-        wrapper = InstructionTranslator.current_tx().output.compiler_fn
-        return vars(wrapper).setdefault("_fxgraft_warned", set())
-    except (AttributeError, TypeError):
-        return set()
-
-
 class Compile:
     """One captured graph on its way through Inductor. It lives until the backward compiles."""
 
@@ -74,6 +65,8 @@ class Compile:
         """``missing`` is what ``seams.probe`` found."""
         self._host, self._gm, self._missing = host, gm, missing
         host.unavailable = seams.unavailable(missing)
+        if host.implementers("replace_outputs") and (why := fixed_outputs(gm)):
+            host.unavailable["replace_outputs"] = why
         self.pipeline = Pipeline(host)
         self._ledger = Ledger(host, gm)
         self._phase = ""
@@ -124,11 +117,13 @@ class Compile:
         finally:
             self._ledger.replay()
         spared = self._host.state.spared_outputs
-        if spared and getattr(compiled, "serialize", None):
+        if spared and is_saving():
             from fxgraft.backend.serializable import Serializable
 
             return Serializable(compiled, sorted(spared))
-        return spare_zeros(compiled, sorted(spared)) if spared else compiled
+        return self._host.outputs.wrap(
+            spare_zeros(compiled, sorted(spared)) if spared else compiled
+        )
 
     def _key(self, gm: GraphModule) -> str | None:
         return cache_key(self._host, gm)

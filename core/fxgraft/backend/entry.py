@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,7 +27,11 @@ def backend(
         return torch._dynamo.lookup_backend("inductor")(gm, list(example_inputs))
     from fxgraft.backend.compiling import compile_graph
 
-    return compile_graph(gm, example_inputs, options, mode, missing)
+    compile_it = partial(compile_graph, gm, example_inputs, options, mode, missing)
+    for kind in map(type, example_inputs):
+        if hasattr(kind, "fxgraft_run_graph"):  # a stand-in that replace_outputs has made
+            return kind.fxgraft_run_graph(gm, compile_it)
+    return compile_it()
 
 
 def _reset() -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from torch.fx import GraphModule, Node
 
 from fxgraft.drivers.pattern_sets import sets_of
-from fxgraft.drivers.steps import driver
+from fxgraft.drivers.steps import driver, is_subgraph
 from fxgraft.drivers.sweeps import Fault, Sets, Sweeps
 from fxgraft.errors import CompileError, OptionError, describe, suggest
 from fxgraft.graph import source_of
@@ -18,14 +18,6 @@ from fxgraft.patterns.match import REFUSED, WRONG_DETAIL, Miss
 from fxgraft.patterns.rules import Rule
 
 HOOK = "match_pattern"
-_SUBGRAPH = "fxgraft_subgraph"
-
-
-def mark_subgraphs(gm: GraphModule) -> None:
-    """A stage runs on bodies first. Misses wait for the whole graph, which may hold a match."""
-    for module in gm.modules():
-        if isinstance(module, GraphModule):
-            module.meta[_SUBGRAPH] = module is not gm
 
 
 def steps(host: Host) -> Iterator[Step]:
@@ -66,7 +58,7 @@ class PatternDriver:
         for (plugin, reason), node in sweeps.declined.items():
             host.remark(plugin, "declined", reason, site, source=source_of(node))
         self._gather(sweeps)
-        if not gm.meta.get(_SUBGRAPH):
+        if not is_subgraph(gm):  # misses wait for the whole graph, which may hold a match
             self._report_misses(host, site)
             self._enforce(host, site)
             self._nearest.clear()

@@ -96,7 +96,8 @@ class _Wrapper:
             code.plugin, "applied", f"wrote the {_title(spec)}", self._site, data=data
         )
         for instrument in self._host.instruments:
-            instrument.after_edit(self._site, Edit(code.plugin, "the generated code", ""))
+            edit = Edit(code.plugin, "the generated code", "")
+            instrument.after_unchecked_edit(self._site, edit, "it is no change to a graph")
 
     def _remark(self, plugin: str, status: Status, message: str) -> None:
         if (plugin, message) not in self._said:

@@ -10,10 +10,11 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from fxgraft.answers import STAGES
 from fxgraft.explain import listing, memory
 from fxgraft.graph.frozen import Freezer
 from fxgraft.host.host import Host
-from fxgraft.host.instruments import Instrument, Site
+from fxgraft.host.instruments import Edit, Instrument, Site
 from fxgraft.host.ordering import Ordered
 
 Checks = Callable[[], tuple[float, int]]
@@ -93,3 +94,7 @@ class Trace(Instrument):
 
     def before_commit(self, site: Site) -> None:
         self.stages[-1]["passes"][-1]["changed"] = True  # no instrument is left to reject it
+
+    def after_unchecked_edit(self, site: Site, edit: Edit, reason: str) -> None:
+        if site.stage in STAGES:
+            self.before_commit(site)

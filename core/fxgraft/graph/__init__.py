@@ -28,6 +28,7 @@ from fxgraft.graph.facts import (
 )
 from fxgraft.graph.fakes import BadGraph, evaluate
 from fxgraft.graph.memory import Buffer, buffers_used, live_bytes, peak_bytes
+from fxgraft.graph.modes import Mode, mode_of
 from fxgraft.graph.order import arrange, ordering_edges, restore_order
 from fxgraft.graph.sizes import guess_size, same_size, size_hint, size_key
 from fxgraft.graph.source import source_of
@@ -39,6 +40,7 @@ __all__ = [
     "Buffer",
     "Editor",
     "Effect",
+    "Mode",
     "aliased",
     "arguments",
     "arrange",
@@ -63,6 +65,7 @@ __all__ = [
     "launches_kernel",
     "learns_a_size",
     "live_bytes",
+    "mode_of",
     "nbytes",
     "numel",
     "operands",

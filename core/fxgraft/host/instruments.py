@@ -59,7 +59,10 @@ class Instrument:
         """A transaction begins."""
 
     def after_edit(self, site: Site, edit: Edit) -> None:
-        """A plugin has changed the graph or, outside the stages, has written code."""
+        """A plugin has changed the graph."""
+
+    def after_unchecked_edit(self, site: Site, edit: Edit, reason: str) -> None:
+        """A plugin has made a change that no transaction covers, for this reason."""
 
     def before_commit(self, site: Site) -> None:
         """The edited graph has passed the host's checks. Raise ``Rejected`` to roll it back."""

@@ -8,7 +8,7 @@ from typing import Any
 from torch.fx import GraphModule
 from torch.utils.checkpoint import CheckpointPolicy
 
-from fxgraft.answers import Pass, Refuse, Scale, Split
+from fxgraft.answers import Outputs, Pass, Refuse, Scale, Split
 from fxgraft.errors import PluginError
 from fxgraft.host.options import check_schema
 from fxgraft.host.registration import declared_hooks
@@ -52,6 +52,17 @@ def _is_rooted(rewrite: Rewrite, arguments: Mapping[str, Any]) -> None:
         raise PluginError(f"was asked about {node}, and answered for {rewrite.match.node}.")
 
 
+def _fits_graph(outputs: Outputs, arguments: Mapping[str, Any]) -> None:
+    graph = arguments["gm"].graph
+    positions, count = set(outputs.positions), len(graph.output_node().args[0])
+    if not positions or len(positions) < len(outputs.positions) or positions - set(range(count)):
+        raise PluginError(
+            f"{outputs.positions!r} are not distinct positions among {count} outputs."
+        )
+    if not (callable(outputs.build) and set(outputs.parts) <= set(graph.nodes)):
+        raise PluginError("Outputs takes nodes of the graph, and a function of their values.")
+
+
 CHECKS: dict[str, Check] = {
     "plugin_options": lambda schema, _: check_schema(schema),
     "plugin_hooks": lambda namespace, _: declared_hooks(namespace),
@@ -63,5 +74,6 @@ CHECKS: dict[str, Check] = {
     "checkpoint_policy": _first(CheckpointPolicy, "a torch.utils.checkpoint.CheckpointPolicy"),
     "detect_regions": _first(object, "", lambda regions, asked: contract(asked["gm"], regions)),
     "match_pattern": _first(Rewrite, "a Replacement, a Lowering", _is_rooted),
+    "replace_outputs": _first(Outputs, "an Outputs", _fits_graph),
     "codegen_wrapper": _first(Source, "a wrappers.Source"),
 }

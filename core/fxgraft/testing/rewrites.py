@@ -16,7 +16,7 @@ from fxgraft.testing.outcomes import outcome
 
 # An answer to any other hook, one that a plugin declares included, has a part in a pass's change.
 _NO_ADVICE = {"plugin_options", "plugin_hooks", "graph_passes", "pattern_sets", "observe_remark"}
-_NO_ADVICE |= {"match_pattern", "rematerialize", "codegen_wrapper"}
+_NO_ADVICE |= {"match_pattern", "rematerialize", "replace_outputs", "codegen_wrapper"}
 
 
 def check_rewrite(

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from fxgraft.answers import STAGES
 from fxgraft.graph.frozen import Freezer
 from fxgraft.graph.snapshot import Snapshot
 from fxgraft.host.host import Host
@@ -24,10 +23,7 @@ class Verification(Instrument):
         self._changes: list[Change] = []
 
     def after_edit(self, site: Site, edit: Edit) -> None:
-        if site.stage in STAGES:
-            self._changes.append(Change(edit, self._freeze(self._gm)))
-        else:
-            self._let_stand(site, edit, "it is no change to a graph")
+        self._changes.append(Change(edit, self._freeze(self._gm)))
 
     def before_commit(self, site: Site) -> None:
         # The host has given the new nodes their metadata since they were noted.
@@ -40,12 +36,12 @@ class Verification(Instrument):
         except Uncheckable as reason:
             first = {change.edit[:2]: change.edit for change in reversed(self._changes)}
             for edit in reversed(first.values()):
-                self._let_stand(site, edit, str(reason))
+                self.after_unchecked_edit(site, edit, str(reason))
 
     def on_failure(self, site: Site, failure: Failure) -> Mapping[str, Any]:
         return {"mismatch": failure.cause.details} if isinstance(failure.cause, Mismatch) else {}
 
-    def _let_stand(self, site: Site, edit: Edit, reason: str) -> None:
+    def after_unchecked_edit(self, site: Site, edit: Edit, reason: str) -> None:
         message = f"verify cannot check {edit.label} of plugin {edit.plugin!r}: {reason}"
         data = {"unchecked": edit.plugin}
         self._host.remark("fxgraft", "declined", message, site, source=edit.source, data=data)

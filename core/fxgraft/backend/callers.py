@@ -1,0 +1,39 @@
+"""What the backend must know of whoever called it: Dynamo, DDP's splitter or a precompile."""
+
+from __future__ import annotations
+
+import torch
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._functorch import config as functorch_config
+from torch.fx import GraphModule
+
+from fxgraft.graph import is_call
+
+
+def already_warned() -> set[str]:
+    """One set for all the graphs of a ``torch.compile`` call, kept on Dynamo's wrapper of us."""
+    try:
+        wrapper = InstructionTranslator.current_tx().output.compiler_fn
+        return vars(wrapper).setdefault("_fxgraft_warned", set())
+    except (AttributeError, TypeError):
+        return set()
+
+
+def is_saving() -> bool:
+    """Whether the compiled function will be saved, by ``aot_compile`` or a precompile."""
+    return functorch_config.bundled_autograd_cache or torch._dynamo.config.caching_precompile
+
+
+def fixed_outputs(gm: GraphModule) -> str | None:
+    """Why this graph must return what it does, and not stand-ins that only Dynamo's callers get."""
+    if is_saving():
+        return "a saved function holds only the graph"
+    if getattr(torch._guards.TracingContext.try_get(), "ddp_optimizer_ctx", None) is not None:
+        whole = InstructionTranslator.current_tx().output.graph
+        last = next(filter(is_call, reversed(whole.nodes)))
+        value = last.meta.get("example_value")
+        if not any(
+            n.target == last.target and n.meta.get("example_value") is value for n in gm.graph.nodes
+        ):
+            return "DDP passes them straight to the next piece of the graph"
+    return None
