@@ -8,6 +8,7 @@ import datetime
 import json
 import sys
 import traceback
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -77,6 +78,40 @@ def fsdp2(rank):
         fully_shard(module, mesh=mesh)
     compiled(model)(*batch(rank)).backward()
     check_gradients(model, reference, [0, 1])
+
+
+class ReturnsLogits(Model):
+    def forward(self, x):
+        return self.head(self.down(self.up(x).relu()))
+
+
+def with_lazy_logits(rank, parallel):
+    model, reference = ReturnsLogits(), Model()
+    reference.load_state_dict(model.state_dict())
+    x, labels = batch(rank)
+    forward = compiled(parallel(model), enable=["lazy"])
+    for _ in range(2):  # DDP checks at the second step that the first reduced every gradient
+        model.zero_grad()
+        F.cross_entropy(forward(x), labels).backward()
+    check_gradients(model, reference, [0, 1])
+
+
+def lazy_ddp(rank):
+    with_lazy_logits(rank, nn.parallel.DistributedDataParallel)
+
+
+def lazy_ddp_with_small_buckets(rank):
+    with_lazy_logits(rank, partial(nn.parallel.DistributedDataParallel, bucket_cap_mb=1))
+
+
+def lazy_ddp_with_unused_parameters(rank):
+    with_lazy_logits(
+        rank, partial(nn.parallel.DistributedDataParallel, find_unused_parameters=True)
+    )
+
+
+def lazy_fsdp2(rank):
+    with_lazy_logits(rank, partial(fully_shard, mesh=init_device_mesh("cpu", (2,))))
 
 
 def tensor_parallel(rank):
@@ -150,6 +185,10 @@ SCENARIOS = [
     ddp,
     ddp_with_small_buckets,
     fsdp2,
+    lazy_ddp,
+    lazy_ddp_with_small_buckets,
+    lazy_ddp_with_unused_parameters,
+    lazy_fsdp2,
     tensor_parallel,
     sharded_in_the_graph,
     unlike_ranks,

@@ -56,6 +56,8 @@ def test_every_kind_of_parallelism_gives_eagers_gradients(tmp_path):
     for name in ("ddp", "ddp_with_small_buckets", "fsdp2"):
         for outcome in outcomes[name]:
             assert applied(outcome, "chunking"), f"the loss is not chunked under {name}"
+    for name in (name for name in outcomes if name.startswith("lazy")):
+        assert all(applied(outcome, "lazy") for outcome in outcomes[name]), name
     for outcome in outcomes["tensor_parallel"]:
         assert "backward" in applied(outcome, "overlap")
     for outcome in outcomes["sharded_in_the_graph"]:

@@ -1,0 +1,35 @@
+"""The ``lazy`` built-in: returns logits that work as a tensor and are never stored.
+
+``heads`` takes the last matmul out of a graph. Its result is a ``LazyTensor``, which writes what is
+done to it on a ``tape``. When a small result is needed, ``results`` has the tape compiled, so that
+chunking applies. When the logits themselves are needed, it runs the tape in eager mode.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from torch.fx import GraphModule
+
+import fxgraft
+from fxgraft_lazy.heads import find_head
+
+__all__: list[str] = []
+
+
+@dataclass(frozen=True)
+class Options:
+    min_bytes: fxgraft.Bytes | None = field(
+        default=None,
+        metadata={"help": "store smaller logits; None means the least that chunking takes on"},
+    )
+
+
+@fxgraft.hookimpl
+def plugin_options() -> type:
+    return Options
+
+
+@fxgraft.hookimpl
+def replace_outputs(gm: GraphModule, ctx: fxgraft.Context) -> fxgraft.Outputs | None:
+    return find_head(gm, ctx)

@@ -1,0 +1,110 @@
+"""What happens when a lazy tensor enters a function that Dynamo compiles."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._dynamo.eval_frame import skip_code
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._ops import HigherOrderOperator
+from torch.fx import GraphModule
+from torch.utils import _pytree as pytree
+
+from fxgraft_lazy import calls
+from fxgraft_lazy.handles import Handle
+from fxgraft_lazy.results import compute, store
+
+_HEAVY = re.compile(r"(bi)?linear|matmul|(b?add|b|addb|baddb)?mm|conv.*d|.*attention|einsum")
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+@torch.compiler.assume_constant_result
+def route() -> str:
+    """How the graph that is being captured gets at a lazy tensor.
+
+    "graph": it takes the tensor as it is, and fxgraft hands it to ``run_graph``. Any other backend
+    needs memory to read. "break": each use stays outside the graph. "store": where a break would
+    be an error, the graph takes the computed tensor.
+    """
+    translator = InstructionTranslator.current_tx()
+    backend: Any = translator.output.compiler_fn
+    while not hasattr(backend, "compiler_name") and hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend
+    is_ours = getattr(getattr(backend, "compiler_fn", None), "__module__", "").startswith(
+        "fxgraft.backend"
+    )
+    if is_ours and torch.nn.parallel.DistributedDataParallel._get_active_ddp_module() is None:
+        return "graph"
+    return "store" if translator.one_graph or translator.error_on_graph_break else "break"
+
+
+@torch.compiler.assume_constant_result
+def is_metadata(function: Any) -> bool:
+    return calls.is_metadata(function)
+
+
+class Stored:
+    """The attribute that holds the computed tensor. Dynamo reads it anew before each call.
+
+    The handle must keep its class, since the guards check that too.
+    """
+
+    def __get__(self, handle: Any, owner: type) -> Any:
+        if handle is not None and handle._plain is None:
+            _store_for_graph(handle)
+        return self if handle is None else handle._plain
+
+
+@torch.compiler.disable
+def _store_for_graph(handle: Handle) -> None:
+    with torch._guards.tracing(None), torch.utils._python_dispatch._disable_current_modes():
+        store(handle._tape, "a graph of another backend, with fullgraph=True", swap=False)
+
+
+def stored(kind: type[Any], arguments: Any) -> Any:
+    return pytree.tree_map(lambda item: item._stored if isinstance(item, kind) else item, arguments)
+
+
+def run_graph(gm: GraphModule, compile_it: Callable[[], Any]) -> Callable[..., Any]:
+    """A loss runs call by call, and so lands on the tape, to be compiled with its matmul."""
+    if (obstacle := _obstacle(gm)) is None:
+
+        def record(*args: Any) -> Any:
+            with torch._C._EnableTorchFunction():  # Dynamo turns it off around a graph
+                return gm.forward(*args)
+
+        return record
+    compiled = compile_it()
+
+    def run(*args: Any) -> Any:
+        compute([arg for arg in args if isinstance(arg, Handle)], obstacle)
+        return compiled(*(arg._plain if isinstance(arg, Handle) else arg for arg in args))
+
+    return run
+
+
+def _obstacle(gm: GraphModule) -> str | None:
+    """Why the graph must be compiled as it stands, for which it needs computed logits."""
+    for node in gm.graph.nodes:
+        name = str(getattr(node.target, "__name__", node.target))
+        if isinstance(node.target, HigherOrderOperator):
+            return f"a graph with a {name}"
+        if node.op.startswith("call") and _HEAVY.fullmatch(name.partition(".")[0]):
+            return f"a graph with a {name} of its own"
+        kind = node.type if node.op == "placeholder" and isinstance(node.type, type) else object
+        if issubclass(kind, torch.Tensor) and not (kind in _PLAIN or issubclass(kind, Handle)):
+            return f"a graph that also takes a {kind.__name__}"  # whose overrides are inlined
+    return None
+
+
+def is_inspecting() -> bool:
+    """Whether a compiler is looking at the tensor, and not the program using it."""
+    return torch._guards.CompileContext.try_get() is not None
+
+
+def only_inline(method: Any) -> None:
+    """Dynamo may trace this as part of a function, but must never compile it as one."""
+    skip_code(method.__code__)

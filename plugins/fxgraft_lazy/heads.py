@@ -1,0 +1,178 @@
+"""Finds the logits among a graph's outputs, and the calls that make them from small values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import GraphModule, Node, map_arg
+
+import fxgraft
+from fxgraft import graph
+from fxgraft_lazy.tape import SHRINK, instances, replaced
+from fxgraft_lazy.tensor import LazyTensor, start
+from fxgraft_lazy.tracing import Unrecordable
+
+aten = torch.ops.aten
+_MATMULS = {aten.linear: 0, aten.matmul: 0, aten.mm: 0, aten.addmm: 1}
+"""Each with the position of the operand that holds the rows."""
+_MIN_BYTES = 32 << 20
+_WIDER = 4
+"""An MLP widens its rows by up to this much. Its result goes on into another matmul."""
+_DYNAMIC_ROWS = 4096
+"""A graph with a symbolic row count also serves later, larger batches."""
+
+
+class _Place:
+    """The position of a value among the parts and the results of the steps."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+
+class _Step(NamedTuple):
+    op: Any
+    args: Any
+    kwargs: Any
+    mode: graph.Mode
+    is_matmul: bool
+
+
+def find_head(gm: GraphModule, ctx: fxgraft.Context) -> fxgraft.Outputs | None:
+    options = ctx.compile_options
+    least = ctx.options.min_bytes
+    if least is None:
+        least = options.get("chunking.chunk_bytes") or _MIN_BYTES
+    outputs: Sequence[Any] = gm.graph.output_node().args[0]  # type: ignore[assignment]
+    made_from = _large_values(gm, least)
+    head: dict[Node, None] = {}
+    for matmuls, group in _groups([node for node in outputs if node in made_from], made_from):
+        nodes = graph.closure(group, lambda n: (s for s in n.all_input_nodes if s in made_from))
+        if reason := _obstacle(gm, nodes, matmuls):
+            ctx.remark("declined", f"the logits are stored: {reason}", matmuls[0])
+            continue
+        head |= nodes
+        size = graph.nbytes(matmuls[0])
+        logits = f"the logits {list(graph.shape(matmuls[0]))} of {size / 2**20:.1f} MiB"
+        ctx.remark("applied", f"returns {logits} as a lazy tensor", matmuls[0], bytes=size)
+    if not head:
+        return None
+    calls = sorted(head)
+    parts = list(dict.fromkeys(s for node in calls for s in node.all_input_nodes if s not in head))
+    places = {node: _Place(index) for index, node in enumerate((*parts, *calls))}
+    steps = [
+        _Step(n.target, *map_arg((n.args, n.kwargs), places.get), graph.mode_of(n), _is_matmul(n))  # type: ignore[arg-type,call-arg]
+        for n in calls
+    ]
+    positions = [index for index, node in enumerate(outputs) if node in head]
+    results = [places[outputs[index]].index for index in positions]
+    # The record is compiled like this graph, but it holds none of the user's patterns.
+    options |= {"disable": (*options["disable"], "lazy"), "require_patterns": ()}
+    return fxgraft.Outputs(
+        positions, parts, lambda *parts: _build(steps, results, options, least, parts)
+    )
+
+
+def _build(
+    steps: Sequence[_Step],
+    results: Sequence[int],
+    options: Mapping[str, Any],
+    least: int,
+    parts: Sequence[Any],
+) -> list[Any]:
+    values = list(parts)
+    for step in steps:
+        args, kwargs = replaced(_Place, lambda place: values[place.index], (step.args, step.kwargs))
+        with step.mode.entered():
+            try:
+                if not (step.is_matmul and _is_worth_it(step.op, args, least)):
+                    raise Unrecordable
+                values.append(start(options, step.op, args, kwargs))
+            except Unrecordable:
+                values.append(step.op(*args, **kwargs))  # which records, if an operand is lazy
+    return [values[index] for index in results]
+
+
+def _is_worth_it(matmul: Any, args: Sequence[Any], least: int) -> bool:
+    """At the sizes of this call. One new token's logits are smaller than a copy of the weights."""
+    if instances(LazyTensor, args):
+        return False
+    position = _MATMULS[matmul.overloadpacket]
+    hidden, weight = args[position : position + 2]
+    depth = max(hidden.shape[-1], 1)
+    count = hidden.numel() // depth * (weight.numel() // depth)
+    return count * max(4, hidden.itemsize) >= least and count > hidden.numel() + weight.numel()
+
+
+def _is_matmul(node: Node) -> bool:
+    return graph.packet(node) in _MATMULS
+
+
+def _makes_logits(node: Node, least: int) -> bool:
+    if not _is_matmul(node) or graph.value(node).dim() < 2:
+        return False
+    position = _MATMULS[graph.packet(node)]
+    hidden, weight = map(graph.value, node.args[position : position + 2])
+    *leading, width = graph.shape(node)
+    rows = graph.guess_size(math.prod(leading))
+    if not isinstance(graph.size_key(math.prod(leading)), int):
+        rows = max(rows, _DYNAMIC_ROWS)
+    is_wide = graph.guess_size(width) > _WIDER * graph.guess_size(hidden.shape[-1])
+    return (
+        weight.dim() == 2
+        and is_wide
+        and rows * graph.guess_size(width) * max(4, hidden.itemsize) >= least
+    )
+
+
+def _large_values(gm: GraphModule, least: int) -> dict[Node, dict[Node, None]]:
+    """The logits and the large values that are cheaply made from them, each with its matmuls."""
+    made_from: dict[Node, dict[Node, None]] = {}
+    for node in gm.graph.nodes:
+        matmuls = {m: None for source in node.all_input_nodes for m in made_from.get(source, ())}
+        if not matmuls and _makes_logits(node, least):
+            made_from[node] = {node: None}
+        elif matmuls and graph.is_tensor(node) and hasattr(node.target, "_schema"):
+            is_large = graph.numel(node) * SHRINK > graph.numel(next(iter(matmuls)))
+            is_cheap = not (_is_matmul(node) or graph.flops(node))
+            if (graph.aliased(node) in made_from or is_large) and is_cheap:
+                made_from[node] = matmuls
+    return made_from
+
+
+def _groups(
+    outputs: Sequence[Node], made_from: Mapping[Node, Mapping[Node, None]]
+) -> list[tuple[list[Node], list[Node]]]:
+    """Matmuls with their outputs. Those that share one may share memory, so they go together."""
+    groups: list[tuple[list[Node], list[Node]]] = []
+    for node in outputs:
+        joined = [group for group in groups if not made_from[node].keys().isdisjoint(group[0])]
+        matmuls = {*made_from[node], *(matmul for group in joined for matmul in group[0])}
+        members = [node, *(member for group in joined for member in group[1])]
+        groups = [group for group in groups if group not in joined] + [(sorted(matmuls), members)]
+    return groups
+
+
+def _obstacle(gm: GraphModule, head: Mapping[Node, None], matmuls: Sequence[Node]) -> str | None:
+    """Why the head cannot run after the graph, or why that would save nothing."""
+    parts = {source for node in head for source in node.all_input_nodes if source not in head}
+    owner = graph.owners(gm.graph.nodes)
+    memory, first = {owner[node] for node in head}, min(head)
+    read = memory | {owner[part] for part in parts}
+    for node in head:
+        if graph.effect_of(node) & ~graph.Effect.WRITES or graph.learns_a_size(node):
+            return f"{node.target} cannot be put off"
+    for node in gm.graph.nodes:
+        changed = {owner[target] for target in graph.written(node)}
+        is_own = node in head and changed <= memory
+        if node > first and not is_own and not changed.isdisjoint(read):
+            return f"{node.name} may change them or an operand in place"
+    for output in gm.graph.output_node().all_input_nodes:
+        if output not in head and owner[output] in memory:
+            return f"the output {output.name} shares their memory"
+    is_static = all(isinstance(graph.size_key(size), int) for size in graph.shape(matmuls[0]))
+    if is_static and sum(map(graph.numel, parts)) >= graph.numel(matmuls[0]):
+        return "a copy of their operands would be no smaller"
+    return None

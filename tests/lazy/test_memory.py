@@ -1,0 +1,91 @@
+"""With lazy logits, ordinary training code peaks well under the logits, with eager's gradients."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fxgraft
+from cases.lazy_steps import STEPS, make_data
+from fxgraft.measure import peak_memory
+from support.lazy import computed_for
+from support.losses import assert_same
+
+BATCH, LENGTH, WIDTH, VOCAB = 4, 512, 32, 16384
+LIMIT = 0.4 * BATCH * LENGTH * VOCAB * 4
+OPTIONS = {"enable": ["lazy"], "on_error": "raise"}
+
+
+def observed(run, weights):
+    for weight in weights:
+        weight.grad = None
+    logged = torch.tensor(run())
+    gradients = [weight.grad for weight in weights]
+    for weight in weights:
+        weight.grad = None
+    return logged, gradients
+
+
+def check(run, eager, weights, eager_weights=None, tolerance=2e-5):
+    with fxgraft.record() as report:
+        ours = observed(run, weights)
+        peak = peak_memory(run)
+    print(f"{peak / 2**20:.1f} MiB\n{report}")
+    assert peak <= LIMIT and not computed_for(report)
+    assert_same(ours, observed(eager, eager_weights or weights), tolerance)
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_a_step(name):
+    data = make_data(BATCH, LENGTH, WIDTH, VOCAB)
+    run = STEPS[name](partial(torch.compile, backend="fxgraft", options=OPTIONS), data)
+    check(run, STEPS[name](lambda function, **unused: function, data), data[:2])
+
+
+def gpt2():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+    sizes = {"vocab_size": VOCAB, "n_embd": WIDTH, "n_layer": 1, "n_head": 2, "n_positions": LENGTH}
+    return GPT2LMHeadModel(
+        GPT2Config(bos_token_id=0, eos_token_id=0, use_cache=False, **sizes, **dropout)
+    )
+
+
+def own_loss(outputs, labels, num_items_in_batch=None):
+    rows = outputs.logits[:, :-1].flatten(0, 1)
+    return F.cross_entropy(rows, labels[:, 1:].flatten(), reduction="sum") / num_items_in_batch
+
+
+TRAINERS = {
+    "default": ({}, {}),
+    "bf16": ({"bf16": True}, {}),
+    "label smoothing": ({"label_smoothing_factor": 0.1}, {}),
+    "compute_loss_func": ({}, {"compute_loss_func": own_loss}),
+}
+
+
+@pytest.mark.parametrize("name", TRAINERS)
+def test_stock_gpt2_under_trainer(name, tmp_path):
+    """Its warning about ``loss_type`` breaks the graph between the head and the loss."""
+    from transformers import Trainer, TrainingArguments
+
+    settings, extras = TRAINERS[name]
+    ids, eager = torch.randint(VOCAB, (BATCH, LENGTH)), gpt2()
+    (ours := copy.deepcopy(eager)).compile(backend="fxgraft", options=OPTIONS)
+
+    def step_of(model):
+        arguments = TrainingArguments(str(tmp_path), use_cpu=True, report_to=[], **settings)
+        trainer = Trainer(model, arguments, **extras)
+        trainer.current_gradient_accumulation_steps = 1
+        prepared, count = trainer.accelerator.prepare(model), torch.tensor(ids.numel())
+        return lambda: trainer.training_step(
+            prepared, {"input_ids": ids, "labels": ids}, count
+        ).item()
+
+    weights = (
+        [model.lm_head.weight, model.transformer.h[0].mlp.c_fc.weight] for model in (ours, eager)
+    )
+    check(step_of(ours), step_of(eager), *weights, tolerance=3e-2 if name == "bf16" else 1e-4)
