@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from torch.fx import GraphModule, Node
 
 import fxgraft
+from fxgraft_chunking import advice
 from fxgraft_chunking.options import Options
 from fxgraft_chunking.runtime import ops  # noqa: F401
 
@@ -24,13 +25,18 @@ def plugin_options() -> type:
 
 @fxgraft.hookimpl
 def graph_passes() -> list[fxgraft.Pass]:
-    return [fxgraft.Pass("chunking", _run_pass, stage="joint")]
+    return [fxgraft.Pass("chunking", _run_pass, stage="joint", before=("rematerialize",))]
 
 
 def _run_pass(gm: GraphModule, ctx: fxgraft.Context) -> bool | fxgraft.Refuse:
     from fxgraft_chunking.chunk_pass import chunk_losses
 
     return chunk_losses(gm, ctx)
+
+
+@fxgraft.hookimpl
+def observe_remark(remark: fxgraft.Remark) -> None:
+    advice.log_once(remark)
 
 
 @fxgraft.hookimpl

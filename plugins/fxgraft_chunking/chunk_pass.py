@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 import fxgraft
-from fxgraft.graph import BadGraph
+from fxgraft.graph import BadGraph, is_tensor, shape
 from fxgraft_chunking import remarks
 from fxgraft_chunking.declined import Declined
 from fxgraft_chunking.emit.loops import write_loops
 from fxgraft_chunking.emit.splice import Splicer
 from fxgraft_chunking.plan.planner import Plan, Planner
-from fxgraft_chunking.plan.seeds import candidates, ends_in_loss, leaves_without_loss
+from fxgraft_chunking.plan.seeds import (
+    candidates,
+    ends_in_loss,
+    returned_bytes,
+    softmax_ends_in_loss,
+)
 from fxgraft_chunking.plan.sizing import is_large
 
 
 def chunk_losses(gm: GraphModule, ctx: fxgraft.Context) -> bool | fxgraft.Refuse:
     is_joint = ctx.phase == "joint"
     large = [node for node in candidates(gm.graph) if is_large(node, ctx.options)]
-    for seed in filter(leaves_without_loss, large if is_joint else ()):
-        remarks.no_loss(ctx, seed)
     seeds = [seed for seed in large if ends_in_loss(seed, is_whole_step=not is_joint)]
+    returned = {seed: returned_bytes(seed) for seed in large}
+    if is_joint:
+        _report_split_losses(gm, ctx, {s: n for s, n in returned.items() if s not in seeds})
     if not seeds:
         return False
 
@@ -50,6 +56,17 @@ def chunk_losses(gm: GraphModule, ctx: fxgraft.Context) -> bool | fxgraft.Refuse
     for plan in plans:
         for tangent in plan.deferral.zeros if plan.deferral else ():
             ctx.expect_zero_gradient(tangent)
-        remarks.chunked(ctx, plan)
+        remarks.chunked(ctx, plan, returned[plan.seed])
     remarks.not_chunked(ctx, refusals)
     return bool(plans)
+
+
+def _report_split_losses(gm: GraphModule, ctx: fxgraft.Context, returned: dict[Node, int]) -> None:
+    """The matmul is here and the loss is not, or the other way round."""
+    for seed, size in returned.items():
+        if size:
+            remarks.no_loss(ctx, seed, size)
+    for node in gm.graph.find_nodes(op="placeholder"):
+        is_matrix = is_tensor(node) and len(shape(node)) > 1
+        if is_matrix and is_large(node, ctx.options) and softmax_ends_in_loss(node):
+            remarks.no_matmul(ctx, node)

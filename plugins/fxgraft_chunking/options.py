@@ -18,6 +18,10 @@ class Options:
         default="auto",
         metadata={"help": "auto defers the scale where that is sound, and else recomputes"},
     )
+    advice: bool = field(
+        default=True,
+        metadata={"help": "log one line if large logits leave a graph or enter one"},
+    )
 
     def __post_init__(self) -> None:
         if self.chunk_bytes is not None and self.chunk_bytes <= 0:

@@ -7,15 +7,17 @@ from collections.abc import Iterable
 from torch.fx import Node
 
 import fxgraft
-from fxgraft.graph import guess_size, shape
+from fxgraft.graph import guess_size, nbytes, shape
+from fxgraft_chunking import advice
 from fxgraft_chunking.declined import Declined
 from fxgraft_chunking.plan.planner import Plan
 from fxgraft_chunking.plan.sizing import MIB
 
 NOT_CHUNKED = "the loss is not chunked"
+_JOIN_THEM = "Compute the loss inside the compiled function, with no graph break before it"
 
 
-def chunked(ctx: fxgraft.Context, plan: Plan) -> None:
+def chunked(ctx: fxgraft.Context, plan: Plan, returned_bytes: int) -> None:
     size, obstacle = plan.size, plan.obstacle
     if obstacle is not None and obstacle.node is not None:
         _decline(ctx, "the scale is not deferred", obstacle)
@@ -31,6 +33,7 @@ def chunked(ctx: fxgraft.Context, plan: Plan) -> None:
         chunk_rows=chunk_rows,
         chunk_bytes=size.chunk_bytes,
         saved_bytes=saved_bytes,
+        **advice.as_data(ctx, "leave", returned_bytes),
     )
 
 
@@ -40,9 +43,15 @@ def not_chunked(ctx: fxgraft.Context, refusals: Iterable[Declined]) -> None:
         _decline(ctx, NOT_CHUNKED, refusal)
 
 
-def no_loss(ctx: fxgraft.Context, logits: Node) -> None:
-    advice = "Compute the loss inside the compiled function, with no graph break before it"
-    ctx.remark("declined", f"the logits leave this graph before any loss. {advice}", logits)
+def no_loss(ctx: fxgraft.Context, logits: Node, size: int) -> None:
+    message = f"the logits leave this graph before any loss. {_JOIN_THEM}"
+    ctx.remark("declined", message, logits, **advice.as_data(ctx, "leave", size))
+
+
+def no_matmul(ctx: fxgraft.Context, logits: Node) -> None:
+    message = f"the logits enter this graph whole, after their matmul. {_JOIN_THEM}"
+    data = advice.as_data(ctx, "enter", nbytes(logits))
+    ctx.remark("declined", message, next(iter(logits.users)), **data)
 
 
 def _decline(ctx: fxgraft.Context, outcome: str, why: Declined) -> None:

@@ -12,10 +12,10 @@ from fxgraft.graph import (
     is_tangent,
     is_tensor,
     is_view,
+    nbytes,
     numel,
     packet,
     shape,
-    views_of,
 )
 from fxgraft_chunking.rules.families import MATMULS, aten
 
@@ -50,11 +50,11 @@ def candidates(graph: Graph) -> list[Node]:
     return sorted(found, key=lambda node: -numel(node))
 
 
-def ends_in_loss(seed: Node, is_whole_step: bool) -> bool:
-    """Whether the forward reduces this result to something small, with no heavy op on the way.
+def _spread(seed: Node) -> tuple[set[Node], set[Node]]:
+    """The large values that the forward makes of this one, and its first summaries of those.
 
-    The hidden layer of an MLP or the input of attention goes on into another heavy op. Chunking
-    those would trade time for memory, which is for checkpointing to decide.
+    Both are empty if a heavy op reads one, as in an MLP or in attention. Chunking those would
+    trade time for memory, which is for checkpointing to decide.
     """
     large, small, pending = {seed}, set(), [seed]
     while pending:
@@ -63,21 +63,34 @@ def ends_in_loss(seed: Node, is_whole_step: bool) -> bool:
             if user in large or user.op == "output" or is_backward(user):
                 continue
             if packet(user) in flop_registry:
-                return False
+                return set(), set()
             if is_view(user) or numel(user) * SHRINK > numel(node):
                 large.add(user)
                 pending.append(user)
             elif numel(user):
                 small.add(user)
+    return large, small - large
+
+
+def ends_in_loss(seed: Node, is_whole_step: bool) -> bool:
+    """Whether the forward reduces this result to something small, with no heavy op on the way."""
+    large, small = _spread(seed)
     summaries = closure(
-        small - large, lambda n: () if is_backward(n) else (u for u in n.users if u not in large)
+        small, lambda n: () if is_backward(n) else (u for u in n.users if u not in large)
     )
     return any(node.op == "output" or (is_whole_step and is_backward(node)) for node in summaries)
 
 
-def leaves_without_loss(seed: Node) -> bool:
-    """Whether these look like logits that are returned to a loss somewhere else."""
-    views = [view for view in views_of(seed) if not is_backward(view)]
-    users = [user for view in views for user in view.users if user not in views]
-    is_only_returned = all(user.op == "output" or is_backward(user) for user in users)
-    return is_only_returned and guess_size(shape(seed)[-1]) >= SHRINK * depth(seed)
+def returned_bytes(seed: Node) -> int:
+    """The size of the logits that the graph returns of this matmul. Zero if they stay inside."""
+    is_wide = guess_size(shape(seed)[-1]) >= SHRINK * depth(seed)
+    if not is_wide or numel(seed) <= sum(map(numel, seed.all_input_nodes)):
+        return 0
+    returned = (n for n in _spread(seed)[0] if any(user.op == "output" for user in n.users))
+    return max((nbytes(n) for n in returned if numel(n) * SHRINK > numel(seed)), default=0)
+
+
+def softmax_ends_in_loss(node: Node) -> bool:
+    """Whether this input of the graph is used as logits are."""
+    has_softmax = any(packet(large) is aten.exp for large in _spread(node)[0])
+    return has_softmax and ends_in_loss(node, is_whole_step=False)
