@@ -13,9 +13,17 @@ import fxgraft
 _has_spoken = False
 
 
+def _is_wanted(ctx: fxgraft.Context) -> bool:
+    return ctx.options.advice and "lazy" not in ctx.compile_options["enable"]
+
+
+def is_due(ctx: fxgraft.Context) -> bool:
+    return _is_wanted(ctx) and not _has_spoken
+
+
 def as_data(ctx: fxgraft.Context, crossing: str, size: int) -> dict[str, Any]:
     """For logits of ``size`` bytes that "leave" or "enter" the graph."""
-    if not (size and ctx.options.advice) or "lazy" in ctx.compile_options["enable"]:
+    if not (size and _is_wanted(ctx)):
         return {}
     return {
         "advice": f"logits of {size / 2**20:.1f} MiB ({size} bytes) {crossing} a compiled graph, "

@@ -5,8 +5,8 @@ from __future__ import annotations
 from torch.fx import GraphModule, Node
 
 import fxgraft
-from fxgraft.graph import BadGraph, is_tensor, shape
-from fxgraft_chunking import remarks
+from fxgraft.graph import BadGraph, is_tensor, shape, value
+from fxgraft_chunking import advice, remarks
 from fxgraft_chunking.declined import Declined
 from fxgraft_chunking.emit.loops import write_loops
 from fxgraft_chunking.emit.splice import Splicer
@@ -14,6 +14,7 @@ from fxgraft_chunking.plan.planner import Plan, Planner
 from fxgraft_chunking.plan.seeds import (
     candidates,
     ends_in_loss,
+    is_never_reduced,
     returned_bytes,
     softmax_ends_in_loss,
 )
@@ -26,7 +27,7 @@ def chunk_losses(gm: GraphModule, ctx: fxgraft.Context) -> bool | fxgraft.Refuse
     seeds = [seed for seed in large if ends_in_loss(seed, is_whole_step=not is_joint)]
     returned = {seed: returned_bytes(seed) for seed in large}
     if is_joint:
-        _report_split_losses(gm, ctx, {s: n for s, n in returned.items() if s not in seeds})
+        _report_split_losses(gm, ctx, returned)
     if not seeds:
         return False
 
@@ -64,9 +65,11 @@ def chunk_losses(gm: GraphModule, ctx: fxgraft.Context) -> bool | fxgraft.Refuse
 def _report_split_losses(gm: GraphModule, ctx: fxgraft.Context, returned: dict[Node, int]) -> None:
     """The matmul is here and the loss is not, or the other way round."""
     for seed, size in returned.items():
-        if size:
+        if size and is_never_reduced(seed):
             remarks.no_loss(ctx, seed, size)
+    if not advice.is_due(ctx):
+        return  # as when the graph that these logits left has reported them
     for node in gm.graph.find_nodes(op="placeholder"):
-        is_matrix = is_tensor(node) and len(shape(node)) > 1
+        is_matrix = is_tensor(node) and value(node).is_floating_point() and len(shape(node)) > 1
         if is_matrix and is_large(node, ctx.options) and softmax_ends_in_loss(node):
             remarks.no_matmul(ctx, node)

@@ -90,6 +90,11 @@ def returned_bytes(seed: Node) -> int:
     return max((nbytes(n) for n in returned if numel(n) * SHRINK > numel(seed)), default=0)
 
 
+def is_never_reduced(seed: Node) -> bool:
+    """A wide result that is normalised, say, is a hidden layer and not logits."""
+    return not _spread(seed)[1]
+
+
 def softmax_ends_in_loss(node: Node) -> bool:
     """Whether this input of the graph is used as logits are."""
     has_softmax = any(packet(large) is aten.exp for large in _spread(node)[0])
