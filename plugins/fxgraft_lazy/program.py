@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._functorch import config as functorch_config
 
 from fxgraft.graph import Mode
+from fxgraft_lazy import retaining
 from fxgraft_lazy.calls import is_method, is_property, name_of
 from fxgraft_lazy.tape import Entry, Value
 from fxgraft_lazy.tracing import outside_hooks
@@ -50,13 +50,14 @@ class Program:
             if key not in _compiled:
                 # Dynamo keeps its entries and its guesses at dynamic sizes by code object.
                 own = _function.__wrapped__(self._source, tuple(self._functions), repr(options))
-                _compiled[key] = torch.compile(own, backend="fxgraft", options=dict(options))
+                options = {**options, "plugins": (*options.get("plugins", ()), retaining)}
+                _compiled[key] = torch.compile(own, backend="fxgraft", options=options)
             function = _compiled[key]
         arguments = [
             given.get(item, item.snapshot) if isinstance(item, Value) else item
             for item in self._parameters.values()
         ]
-        with torch.inference_mode(False), Mode(grad=True).entered(), outside_hooks(), _undonated():
+        with _full_dispatch(), Mode(grad=True).entered(), outside_hooks():
             return dict(zip(self._outputs, function(*arguments)))
 
     def _statement(self, entry: Entry) -> str:
@@ -96,16 +97,14 @@ class Program:
 
 
 @contextlib.contextmanager
-def _undonated() -> Iterator[None]:
-    """A backward with donated buffers would refuse retain_graph, which eager code may ask for.
-
-    ``config.patch`` would leave a context variable behind at every step.
-    """
-    before, functorch_config.donated_buffer = functorch_config.donated_buffer, False
-    try:
+def _full_dispatch() -> Iterator[None]:
+    """``torch.tensor([loss])`` reads its items with these dispatch keys turned off."""
+    with contextlib.ExitStack() as stack:
+        for name in ("Python", "PythonTLSSnapshot", "Functionalize", "ADInplaceOrView"):
+            key = getattr(torch._C.DispatchKey, name)
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        stack.enter_context(torch.inference_mode(False))
         yield
-    finally:
-        functorch_config.donated_buffer = before
 
 
 @functools.lru_cache(maxsize=256)

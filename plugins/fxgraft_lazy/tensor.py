@@ -120,9 +120,17 @@ def _prepare_autograd(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
     if name in calls.WATCHES_GRADIENT or kwargs.get("create_graph"):
         watched = args  # type: ignore[assignment]
     for handle in instances(LazyTensor, watched):
-        if isinstance(handle, LazyTensor):
+        is_hooked = name in calls.WATCHES_GRADIENT
+        if isinstance(handle, LazyTensor) and not (is_hooked and _is_final(handle)):
             store(handle._tape, name, is_watched=True)
     compute(instances(LazyTensor, (args, kwargs)), name, for_backward=True)
+
+
+def _is_final(handle: LazyTensor) -> bool:
+    """Whether it is a small result that no recorded call reads, so no gradient can bypass it."""
+    tape, value = handle._tape, handle._value
+    is_read = any(value.storage is v.storage for entry in tape.entries for v in entry.inputs)
+    return not (tape.is_large(value) or is_read)
 
 
 def _dispatch(func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
