@@ -117,10 +117,10 @@ def _prepare_autograd(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
     """A gradient that is asked for must pass through a real tensor. A backward needs its loss."""
     name = calls.name_of(func)
     watched = (args[1:2] if func is torch.autograd.grad else (), kwargs.get("inputs"))
-    if name in calls.WATCHES_GRADIENT or kwargs.get("create_graph"):
+    is_hooked = name in calls.WATCHES_GRADIENT
+    if is_hooked or kwargs.get("create_graph"):
         watched = args  # type: ignore[assignment]
     for handle in instances(LazyTensor, watched):
-        is_hooked = name in calls.WATCHES_GRADIENT
         if isinstance(handle, LazyTensor) and not (is_hooked and _is_final(handle)):
             store(handle._tape, name, is_watched=True)
     compute(instances(LazyTensor, (args, kwargs)), name, for_backward=True)

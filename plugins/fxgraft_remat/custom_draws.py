@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from fxgraft.graph import evaluate, is_tensor, size_hint
+from fxgraft.graph import size_hint
 from fxgraft_remat import replay
 
 
@@ -19,19 +18,7 @@ def wrap(node: Node) -> Node:
     """Run a custom op inside ``_DRAW``, whose tag makes torch replay it, and return that call."""
     call = replay.describe(node)
     orders = json.dumps([_dim_order(source.meta["val"]) for source in call.tensors])
-    args: tuple[Any, ...] = (*call, orders)
-    kwargs: dict[str, Any] = {"device": replay.generators(node)[-1]}
-    node.meta.pop("eager_input_vals", None)
-    if is_tensor(node):
-        with node.graph.inserting_before(node):
-            wrapper = node.graph.call_function(_DRAW, args, kwargs)
-        wrapper.meta = dict(node.meta)
-        node.target, node.args, node.kwargs = operator.getitem, (wrapper, 0), {}
-    else:
-        node.target, node.args, node.kwargs = _DRAW, args, kwargs
-        wrapper = node
-    evaluate(wrapper)
-    return wrapper
+    return replay.run_inside(node, _DRAW, *call, orders, device=replay.generators(node)[-1])
 
 
 def _dim_order(value: Tensor) -> list[int] | None:

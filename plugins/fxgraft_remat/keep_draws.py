@@ -23,6 +23,7 @@ import fxgraft
 from fxgraft.graph import (
     Effect,
     arguments,
+    closure,
     effect_of,
     evaluate,
     inner_nodes,
@@ -114,15 +115,10 @@ def keep_draws(gm: GraphModule, ctx: fxgraft.Context) -> bool:
 
 def _read_by_backward(graph: Graph) -> list[Node]:
     """The nodes that need no tangent and that the backward depends on: all it might recompute."""
-    backward: set[Node] = set()
-    for node in graph.nodes:
-        if is_tangent(node) or (is_call(node) and not backward.isdisjoint(node.all_input_nodes)):
-            backward.add(node)
+    backward = closure(filter(is_tangent, graph.nodes), lambda node: filter(is_call, node.users))
     # A gradient may be made of forward values alone, so autograd's own mark counts too.
-    needed = backward | {n for n in graph.nodes if n.meta.get("partitioner_tag") == "is_backward"}
-    for node in reversed(graph.nodes):
-        if node in needed and is_call(node):
-            needed.update(node.all_input_nodes)
+    marked = (n for n in graph.nodes if n.meta.get("partitioner_tag") == "is_backward")
+    needed = closure((*backward, *marked), lambda n: n.all_input_nodes if is_call(n) else ())
     return [n for n in graph.nodes if n in needed and n not in backward and is_call(n)]
 
 

@@ -104,7 +104,7 @@ def _write_back_early(graph: Graph) -> None:
 def _worth_a_buffer(order: Sequence[Node], starts: set[Node]) -> list[Node]:
     """The values read beyond a fence that are smaller than the buffers they are computed from.
 
-    Inductor would inline them into their read_by, and keep those buffers instead.
+    Inductor would inline them into their readers, and keep those buffers instead.
     """
     segment = dict(zip(order, itertools.accumulate(node in starts for node in order)))
     owner = owners(order)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import json
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxgraft import graph
-from fxgraft.graph import decode, encode, is_tensor, value
+from fxgraft.graph import decode, encode, evaluate, is_tensor, value
 
 
 class Packed(NamedTuple):
@@ -49,6 +50,21 @@ def describe(node: Node) -> Packed:
         "generators": {str(device): len(_state(device)) for device in generators(node)},
     }
     return Packed(json.dumps(description), inputs["tensor"], inputs["size"])
+
+
+def run_inside(node: Node, wrapper: Any, *args: Any, **kwargs: Any) -> Node:
+    """Turn ``node`` into this call of ``wrapper``. Returns the node that gives the result list."""
+    node.meta.pop("eager_input_vals", None)
+    if is_tensor(node):
+        with node.graph.inserting_before(node):
+            call = node.graph.call_function(wrapper, args, kwargs)
+        call.meta = dict(node.meta)
+        node.target, node.args, node.kwargs = operator.getitem, (call, 0), {}
+    else:
+        node.target, node.args, node.kwargs = wrapper, args, kwargs
+        call = node
+    evaluate(call)
+    return call
 
 
 def generators(node: Node) -> list[torch.device]:

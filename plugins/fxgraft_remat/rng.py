@@ -121,17 +121,7 @@ def repeat(copies: Mapping[Node, Sequence[Node]]) -> None:
 
 def _wrap(node: Node, wrapper: Any, *more: Any) -> Node:
     """Run ``node`` inside ``wrapper``, and return the node that gives the list of results."""
-    args: tuple[Any, ...] = (*replay.describe(node), *more)
-    if isinstance(node.meta["val"], torch.Tensor):
-        with node.graph.inserting_before(node):
-            call = node.graph.call_function(wrapper, args)
-        call.meta = dict(node.meta)
-        node.target, node.args, node.kwargs = operator.getitem, (call, 0), {}
-        node.meta.pop("eager_input_vals", None)
-    else:
-        node.target, node.args, node.kwargs = wrapper, args, {}
-        call = node
-    evaluate(call)
+    call = replay.run_inside(node, wrapper, *replay.describe(node), *more)
     draws.keep_input_strides(call)
     return call
 
