@@ -32,12 +32,14 @@ from fxgraft.graph import (
     is_tensor,
     learns_a_size,
     nbytes,
+    saved_share,
+    set_saved_share,
     tensors,
     unpacked,
 )
 from fxgraft.inductor import draws
 from fxgraft.inductor.kernels import has_cpp_wrapper
-from fxgraft_remat import custom_draws, memory_budget, replay
+from fxgraft_remat import custom_draws, replay
 from fxgraft_remat.order import is_product
 from fxgraft_remat.rng import is_random
 
@@ -68,7 +70,7 @@ def keep_draws(gm: GraphModule, ctx: fxgraft.Context) -> bool:
     if ctx.phase != "joint":
         return False
     graph = gm.graph
-    budget = memory_budget.of(graph)
+    budget = saved_share(graph)
     recomputes_anything = (
         config.aggressive_recomputation or not config.ban_recompute_not_in_allowlist
     )
@@ -84,7 +86,7 @@ def keep_draws(gm: GraphModule, ctx: fxgraft.Context) -> bool:
     can_save_several = any(map(_is_optional_product, _read_by_backward(graph)))
     obstacles = {node: reason for node in found if (reason := _obstacle(node, budget))}
     if obstacles:
-        budget = _make_room(gm, budget, can_save_several, obstacles, ctx)
+        budget = _make_room(budget, can_save_several, obstacles, ctx)
     counts = {"seeded": 0, "replayed": 0, "saved": 0}
     for node in found:
         if draws.will_be_seeded(node):
@@ -95,7 +97,7 @@ def keep_draws(gm: GraphModule, ctx: fxgraft.Context) -> bool:
         else:
             _replay(node, budget)
             counts["replayed"] += 1
-    annotations = memory_budget.custom_meta(graph, budget)
+    annotations = set_saved_share(gm, budget)
     # Inductor makes the seeds after the last plugin has run, so they are tagged as they appear.
     gm._register_create_node_hook(partial(_tag_late_draw, budget, annotations))
 
@@ -177,7 +179,6 @@ def _is_optional_product(node: Node) -> bool:
 
 
 def _make_room(
-    gm: GraphModule,
     budget: float,
     can_save_several: bool,
     obstacles: dict[Node, str],
@@ -195,8 +196,6 @@ def _make_room(
         f"cannot be replayed because {reason}.{ignored}",
         first,
     )
-    if raised != budget:
-        memory_budget.change(gm, raised)
     return raised
 
 

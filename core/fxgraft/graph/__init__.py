@@ -30,6 +30,7 @@ from fxgraft.graph.fakes import BadGraph, evaluate
 from fxgraft.graph.memory import Buffer, buffers_used, live_bytes, peak_bytes
 from fxgraft.graph.modes import Mode, mode_of
 from fxgraft.graph.order import arrange, ordering_edges, restore_order
+from fxgraft.graph.partition import saved_share, set_saved_share
 from fxgraft.graph.sizes import guess_size, same_size, size_hint, size_key
 from fxgraft.graph.source import source_of
 from fxgraft.graph.traversal import closure, stable_order
@@ -77,6 +78,8 @@ __all__ = [
     "reads_only_sizes",
     "restore_order",
     "same_size",
+    "saved_share",
+    "set_saved_share",
     "shape",
     "size_hint",
     "size_key",

@@ -71,7 +71,7 @@ class Editor:
         return self.call(aten.view.default, self.contiguous(node), list(sizes))
 
     def contiguous(self, node: Node) -> Node:
-        if _is_dense(value(node)):
+        if is_dense(value(node)):
             return node
         return self.call(aten.clone.default, node, memory_format=torch.contiguous_format)
 
@@ -96,7 +96,7 @@ class Editor:
     def laid_out_like(self, node: Node, model: Node) -> Node:
         """``node`` with its dimensions in the memory order of ``model``, so views stay valid."""
         order, back = memory_order(value(model))
-        if _is_dense(value(node).permute(order)):
+        if is_dense(value(node).permute(order)):
             return node
         return self.permute(self.contiguous(self.permute(node, order)), back)
 
@@ -107,7 +107,7 @@ def memory_order(tensor: torch.Tensor) -> tuple[list[int], list[int]]:
     return order, [order.index(dim) for dim in range(tensor.dim())]
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
+def is_dense(tensor: torch.Tensor) -> bool:
     """Whether it is contiguous. Unlike ``is_contiguous``, this adds no guard."""
     expected: Any = 1
     for size, stride in reversed(list(zip(tensor.shape, tensor.stride()))):

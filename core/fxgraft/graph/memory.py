@@ -1,30 +1,22 @@
 """Estimates the memory that a graph holds as it runs, from the lifetimes of its values.
 
 The graph's inputs are not counted, nor is an op's scratch space unless ``meta["scratch_bytes"]``
-gives it. A pointwise result that only feeds pointwise ops and reductions is taken to be fused
-away, so that its operands live on instead.
+gives it. ``fusion`` says which values Inductor stores.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-import torch
 from torch.fx import Graph, Node
 
-from fxgraft.graph.calls import bare_name
 from fxgraft.graph.collectives import collective_kind
-from fxgraft.graph.facts import is_call, is_pointwise
+from fxgraft.graph.facts import is_call
+from fxgraft.graph.fusion import UPDATES, Step, steps_of
 from fxgraft.graph.sizes import guess_size
-from fxgraft.graph.values import tensors
-
-# Beside the pointwise ops, Inductor generates these inside the kernel of their reader.
-_INLINED = {"full", "full_like", "iota", "arange", "scatter", "gather", "inductor_random"}
-_INLINED |= {"constant_pad_nd", "slice_scatter", "select_scatter"}
-_REDUCTIONS = {"sum", "mean", "amax", "amin", "max", "min", "argmax", "argmin", "any", "prod"}
-_REDUCTIONS |= {"var", "var_mean", "prepare_softmax_online", "copy_"}
 
 
 @dataclass(eq=False)
@@ -60,52 +52,55 @@ def peak_bytes(graph: Graph, *, fusion: bool = True) -> int:
     return max(live_bytes(buffers_used(graph, fusion=fusion).values()), default=0)
 
 
-def buffers_used(graph: Graph, *, fusion: bool = True) -> dict[Node, list[Buffer]]:
+def buffers_used(
+    graph: Graph | Sequence[Node], *, fusion: bool = True, size: Callable[[Any], int] = guess_size
+) -> dict[Node, list[Buffer]]:
     """For each node in order, the buffers that must be alive while it runs.
 
-    Without ``fusion`` every result is stored, as in eager mode.
+    Without ``fusion`` every result is stored, as in eager mode. ``size`` gives a symbolic size its
+    value.
     """
-    nodes = list(graph.nodes)
-    sizes = {node: _storage_sizes(node) for node in nodes}
-    fused = _fused_away(nodes, sizes) if fusion else set()
-    # A node's value lives in these, by fake storage. Aliases are followed along the graph's edges
+    steps = steps_of(list(graph.nodes if isinstance(graph, Graph) else graph), fusion)
+    # A step's value lives in these, by fake storage. Aliases are followed along the graph's edges
     # alone, because a copy of a node shares its original's fake storage and not its memory.
-    held: dict[Node, dict[Buffer, int]] = {}
+    held: dict[Step, dict[Buffer, int]] = {}
+    read: dict[Step, dict[Buffer, int]] = {}
+    for step in steps:
+        own = step.storages
+        read[step] = {buffer: key for source in step.inputs for buffer, key in held[source].items()}
+        if step.is_fused or collective_kind(step.node) == "wait":
+            held[step] = read[step]
+            continue
+        shared = {key for base in step.bases for key in base.storages}
+        fresh = [key for key in own if key not in shared and is_call(step.node)]
+        made = {Buffer(size(own[key])): key for key in fresh}
+        kept = {buffer: key for buffer, key in read[step].items() if key in own}
+        held[step] = (kept or read[step]) | made if step.bases else made
+
+    reused = _reused_in_place(steps, held, read) if fusion else {}
     used: dict[Node, list[Buffer]] = {}
-    for node in nodes:
-        inputs, own = node.all_input_nodes, sizes[node]
-        read = {buffer: key for source in inputs for buffer, key in held[source].items()}
-        bases = [source for source in inputs if not own.keys().isdisjoint(sizes[source])]
-        if not fused.isdisjoint(bases):
-            fused.add(node)  # a view of a value that is never stored
-        if node in fused or collective_kind(node) == "wait":
-            held[node] = read
-        else:
-            shared = {key for base in bases for key in sizes[base]}
-            made = {Buffer(n): key for key, n in own.items() if key not in shared and is_call(node)}
-            kept = {buffer: key for buffer, key in read.items() if key in own}
-            held[node] = (kept or read) | made if bases else made
-        used[node] = list(read | held[node])
-        if isinstance(scratch := node.meta.get("scratch_bytes"), int):
-            used[node].append(Buffer(scratch))
-    return used
+    for step in steps:
+        buffers = used.setdefault(step.host, [])
+        buffers += (reused.get(buffer, buffer) for buffer in read[step] | held[step])
+        if isinstance(scratch := step.node.meta.get("scratch_bytes"), int):
+            buffers.append(Buffer(scratch))
+    return {node: list(dict.fromkeys(buffers)) for node, buffers in used.items()}
 
 
-def _storage_sizes(node: Node) -> dict[int, int]:
-    plain = (t for t in tensors(node) if t.layout == torch.strided)
-    found = (t.untyped_storage() for t in plain if not hasattr(t, "__tensor_flatten__"))
-    return {storage._cdata: guess_size(storage.nbytes()) for storage in found}
-
-
-def _fused_away(nodes: Sequence[Node], sizes: dict[Node, dict[int, int]]) -> set[Node]:
-    stored: set[Node] = set()
-    fused = set()
-    for node in reversed(nodes):
-        inputs, name = node.all_input_nodes, bare_name(node.target) if is_call(node) else ""
-        is_alias = any(not sizes[node].keys().isdisjoint(sizes[source]) for source in inputs)
-        inlines = not is_alias and (name in _INLINED or is_pointwise(node))
-        if inlines and node not in stored:
-            fused.add(node)
-        if not (inlines or name in _REDUCTIONS) and (not is_alias or node in stored):
-            stored.update(inputs)
-    return fused
+def _reused_in_place(
+    steps: Sequence[Step], held: dict[Step, dict[Buffer, int]], read: dict[Step, dict[Buffer, int]]
+) -> dict[Buffer, Buffer]:
+    """A kernel writes over an operand of the same size that nothing needs later."""
+    last = {buffer: step for step in steps for buffer in read[step]}
+    shifted: dict[Step, set[Buffer]] = {}
+    reused: dict[Buffer, Buffer] = {}
+    for step in steps:
+        moved = {buffer for source in step.inputs for buffer in shifted[source]}
+        moved |= read[step].keys() if step.moves_elements else set()
+        shifted[step] = moved if step.is_fused or step.bases else set()
+        if (step.inlines or step.name in UPDATES) and not step.is_fused:
+            for made in held[step]:
+                spare = (b for b in read[step] if last[b] is step and b not in moved)
+                if old := next((b for b in spare if b.size == made.size), None):
+                    reused[made] = reused.get(old, old)
+    return reused

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -30,9 +31,12 @@ def size_hint(size: Any) -> Any:
     return size.node.hint if isinstance(size, SYMBOLIC) else size
 
 
-def guess_size(size: Any) -> int:
-    """The size in the call being compiled. One that depends on data gets a guess in its range."""
-    if (hint := size_hint(size)) is not None:
+def guess_size(size: Any, assume: Mapping[Any, int] | None = None) -> int:
+    """The size in the call being compiled. One that depends on data gets a guess in its range.
+
+    ``assume`` gives some symbols other values.
+    """
+    if (hint := size_hint(size)) is not None and not (assume and isinstance(size, SYMBOLIC)):
         return int(hint)
     env, expr = size.node.shape_env, size.node.expr
     known = known_symbols(env)
@@ -40,9 +44,9 @@ def guess_size(size: Any) -> int:
     for symbol in expr.free_symbols:
         bounds = env.var_to_range.get(symbol)
         guess = min(max(_UNKNOWN_SIZE, bounds.lower), bounds.upper) if bounds else _UNKNOWN_SIZE
-        values[symbol] = known.get(symbol, guess)
+        values[symbol] = sympy.Integer((assume or {}).get(symbol, known.get(symbol, guess)))
     try:
-        return max(0, int(expr.subs(values)))
+        return max(0, int(expr.xreplace(values)))
     except (TypeError, ArithmeticError):
         return _UNKNOWN_SIZE
 
