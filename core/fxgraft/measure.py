@@ -23,12 +23,12 @@ def peak_memory(run: Callable[[], object], device: str | None = None) -> int:
     ``device`` defaults to torch's default device.
     """
     gc.collect()
-    if _is_cuda(device):
-        torch.cuda.synchronize()
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
+    if gpu := _gpu(device):
+        torch.cuda.synchronize(gpu)
+        torch.cuda.reset_peak_memory_stats(gpu)
+        before = torch.cuda.memory_allocated(gpu)
         run()
-        return torch.cuda.max_memory_allocated() - before
+        return torch.cuda.max_memory_allocated(gpu) - before
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or each use prints a start and a stop line
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiled:
         run()
@@ -39,7 +39,8 @@ def peak_memory(run: Callable[[], object], device: str | None = None) -> int:
 
 
 def seconds(run: Callable[[], object], device: str | None = None) -> float:
-    synchronize = torch.cuda.synchronize if _is_cuda(device) else lambda: None
+    gpu = _gpu(device)
+    synchronize = (lambda: torch.cuda.synchronize(gpu)) if gpu else lambda: None
     synchronize()
     start = time.perf_counter()
     run()
@@ -55,5 +56,6 @@ def best_times(
     return {name: min(round_[name] for round_ in times) for name in contestants}
 
 
-def _is_cuda(device: str | None) -> bool:
-    return torch.device(device or torch.get_default_device()).type == "cuda"
+def _gpu(device: str | None) -> torch.device | None:
+    chosen = torch.device(device or torch.get_default_device())
+    return chosen if chosen.type == "cuda" else None

@@ -17,6 +17,7 @@ from fxgraft.backend.assembly import StandardHost
 from fxgraft.backend.cache_folder import cache_folder_advice
 from fxgraft.backend.callers import already_warned, fixed_outputs, is_saving
 from fxgraft.backend.config import config_patches
+from fxgraft.backend.cuda_graphs import CudaGraphs
 from fxgraft.backend.key import cache_key
 from fxgraft.backend.ledger import Ledger
 from fxgraft.drivers.steps import mark_subgraphs
@@ -25,7 +26,8 @@ from fxgraft.graph import is_tangent
 from fxgraft.graph.source import first_source
 from fxgraft.host.instruments import LOADING, Site
 from fxgraft.host.pipeline import Pipeline
-from fxgraft.inductor.gradients import spare_zeros
+from fxgraft.inductor.gradients import guard_readers, spare_zeros
+from fxgraft.inductor.kernels import compiling_with
 
 
 def compile_graph(
@@ -70,6 +72,7 @@ class Compile:
         self.pipeline = Pipeline(host)
         self._ledger = Ledger(host, gm)
         self._phase = ""
+        self._cuda_graphs = CudaGraphs()
         self._report(missing)
 
     def _report(self, missing: Mapping[str, str]) -> None:
@@ -106,7 +109,7 @@ class Compile:
                     is_inference=lambda: self._phase == "inference",
                 )
         try:
-            with scopes.compiling(self._host):
+            with scopes.compiling(self._host), compiling_with(patches):
                 compiled: Any = compile_fx.compile_fx(
                     gm, inputs, inner_compile=self._inner_compile, config_patches=patches
                 )
@@ -137,6 +140,8 @@ class Compile:
         if kwargs.get("is_backward"):
             self._phase = "backward"
         mark_subgraphs(gm)
+        if self._phase != "inference":
+            self._cuda_graphs.mend_static_inputs(gm, kwargs)
         try:
             with _noting_errors(self._host), self._keeping_inputs(gm):
                 return self._generate(gm, inputs, **kwargs)
@@ -163,4 +168,5 @@ class Compile:
             self.pipeline.run(Site(stage, "joint" if is_joint else "inference"), gm)
         else:
             self.pipeline.run(Site(stage, self._phase), gm)
+            guard_readers(graph, self._host.state.spared_outputs)
             self._ledger.store()

@@ -43,11 +43,8 @@ class Plugin(Ordered):
 
 
 def entry_points() -> list[importlib_metadata.EntryPoint]:
-    return [
-        point
-        for point in importlib_metadata.entry_points()
-        if point.group in (GROUP, OPTIONAL_GROUP)
-    ]
+    points = importlib_metadata.entry_points()
+    return [*points.select(group=GROUP), *points.select(group=OPTIONAL_GROUP)]
 
 
 def discover(settings: Settings) -> list[Plugin]:

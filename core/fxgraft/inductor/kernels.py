@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.source import LocalSource
 from torch._guards import TracingContext, tracing
+from torch._prims_common import make_contiguous_strides_for
 from torch._subclasses import FakeTensorMode
 from torch.fx import Graph, GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -23,6 +25,7 @@ from fxgraft.inductor.eager import inside_compile
 __all__ = ["RowKernel", "has_cpp_wrapper"]
 
 _CONFIG = {"triton.cudagraphs": False, "freezing": False, "cpp_wrapper": False}
+_user_options: ContextVar[Mapping[str, Any]] = ContextVar("fxgraft_inductor_options")
 _Variant = tuple[Callable[[int], bool], Callable[..., Any]]
 """Whether a compiled function serves a row count, and that function."""
 
@@ -34,30 +37,54 @@ def has_cpp_wrapper() -> bool:
     return bool(config.cpp_wrapper)
 
 
+@contextlib.contextmanager
+def compiling_with(options: Mapping[str, Any]) -> Iterator[None]:
+    """Tell ``RowKernel.user_settings`` the Inductor options of the compile inside."""
+    token = _user_options.set(options)
+    try:
+        yield
+    finally:
+        _user_options.reset(token)
+
+
 class RowKernel:
     """``fn(*blocks, *fixed)``, compiled once for any number of rows.
 
-    The ``blocks`` are contiguous and share their first dimension, which may differ from call to
-    call. All else about the arguments must stay as in the first call. Dynamo takes no part, so
-    this neither counts as a recompile nor depends on the compiler's stance.
+    The ``blocks`` are contiguous, but for padding after each row. They share their first
+    dimension, which may differ from call to call. All else about the arguments must stay as in the
+    first call. Dynamo takes no part, so this neither counts as a recompile nor depends on the
+    compiler's stance.
     """
 
     def __init__(self, fn: Callable[..., Sequence[torch.Tensor]]) -> None:
         self._fn = fn
         self._key: str | None = None
+        self._settings: Mapping[str, Any] = {}
         self._variants: list[_Variant] = []
         self._by_rows: dict[int, Callable[..., Any]] = {}
 
     @classmethod
-    def cached(cls, fn: Callable[..., Sequence[torch.Tensor]], key: str) -> RowKernel:
+    def cached(
+        cls,
+        fn: Callable[..., Sequence[torch.Tensor]],
+        key: str,
+        settings: Mapping[str, Any] | None = None,
+    ) -> RowKernel:
         """A kernel that later processes load from Inductor's cache, without tracing ``fn``.
 
         ``key`` must change whenever ``fn`` would run other ops on the same arguments. The layouts
         and devices of those, torch's version and Inductor's config are added to it here.
+        ``settings`` are Inductor options.
         """
         kernel = cls(fn)
-        kernel._key = key
+        kernel._key, kernel._settings = key, settings or {}
         return kernel
+
+    @staticmethod
+    def user_settings() -> dict[str, Any]:
+        """In a pass: those of the user's ``mode`` and ``inductor`` options that are JSON values."""
+        options = _user_options.get({})
+        return {k: v for k, v in options.items() if isinstance(v, bool | int | float | str | None)}
 
     def prepare(
         self, blocks: Sequence[torch.Tensor], fixed: Sequence[torch.Tensor]
@@ -80,7 +107,7 @@ class RowKernel:
         from torch._inductor import config
 
         mode = FakeTensorMode(shape_env=ShapeEnv())
-        with tracing(TracingContext(mode)), config.patch(_CONFIG):
+        with tracing(TracingContext(mode)), config.patch({**self._settings, **_CONFIG}):
             entry = _CacheEntry(self._key, blocks, fixed)
             fits, compiled = entry.load() or _trace_and_compile(self._fn, blocks, fixed, entry)
         # Inductor finds a symbol's value in an argument of its own.
@@ -101,9 +128,11 @@ def _trace_and_compile(
     symbol = shapes.create_symbol(example, source, DimDynamic.DYNAMIC)
     rows = shapes.create_symintnode(symbol, hint=example, source=source)
     with mode:
-        fakes = [torch.empty((rows, *t.shape[1:]), dtype=t.dtype, device=t.device) for t in blocks]
-        fakes += [
-            torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in fixed
+        layouts = [((rows, *t.shape[1:]), _block_strides(t)) for t in blocks]
+        layouts += [(t.shape, t.stride()) for t in fixed]
+        fakes = [
+            torch.empty_strided(*layout, dtype=t.dtype, device=t.device)
+            for layout, t in zip(layouts, (*blocks, *fixed))
         ]
         traced = make_fx(lambda _, *tensors: tuple(fn(*tensors)))(rows, *fakes)
     signature = _signature(traced)
@@ -128,6 +157,11 @@ def _trace_and_compile(
     return fits, compiled
 
 
+def _block_strides(block: torch.Tensor) -> tuple[int, ...]:
+    """A dimension of size 1 may have any stride, so those of a contiguous block are derived."""
+    return make_contiguous_strides_for(block.shape) if block.is_contiguous() else block.stride()
+
+
 def _signature(gm: GraphModule) -> tuple[int, int]:
     """The numbers of inputs and of outputs."""
     outputs: Any = gm.graph.output_node().args[0]
@@ -150,7 +184,9 @@ class _CacheEntry:
         self.key: str | None = None
         if key is None or not config.fx_graph_cache or config.force_disable_caches:
             return
-        layouts = [((min(len(t), 2), *t.shape[1:]), t.dtype, t.device) for t in blocks]
+        layouts = [
+            (min(len(t), 2), t.shape[1:], _block_strides(t), t.dtype, t.device) for t in blocks
+        ]
         with _logging_faults("name"):
             # Inductor's key for an empty graph covers its config, torch and the devices.
             empty = Graph()
