@@ -51,23 +51,6 @@ def _auto_chunker(fn: Callable[..., Any], chunks: int) -> Callable[..., Any]:
     return torch.compile(fn, options=options)
 
 
-def _fused_losses() -> dict[str, Callable[..., Any]]:
-    """Ready-made kernels for linear + cross-entropy, where they are installed and can run."""
-    peers: dict[str, Callable[..., Any]] = {}
-    if hasattr(F, "linear_cross_entropy"):
-        options = torch.nn.LinearCrossEntropyOptions()
-        peers["F.linear_cross_entropy"] = lambda *a: F.linear_cross_entropy(*a, options=options)
-    if torch.get_default_device().type == "cuda":
-        try:
-            from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
-        except ImportError:
-            print("  Liger is left out: pip install liger-kernel")
-        else:
-            liger = LigerFusedLinearCrossEntropyLoss()
-            peers["Liger"] = lambda x, weight, labels: liger(weight, x, labels)
-    return peers
-
-
 def _three_matmuls(x: Tensor, weight: Tensor, labels: Tensor) -> Callable[[], object]:
     """The floor on time: whole matmuls by the default library, into buffers that exist."""
     x, weight = x.detach(), weight.detach()
@@ -80,16 +63,17 @@ def linear() -> Workload:
     """Linear + cross-entropy, 4096 x 256 x 32768, fp32."""
     inputs = _head(4096, 256, 32768)
     peers = {f"auto-chunker, {n} chunks": _auto_chunker(_cross_entropy, n) for n in (8, 32)}
-    peers |= _fused_losses()
+    if hasattr(F, "linear_cross_entropy"):
+        options = torch.nn.LinearCrossEntropyOptions()
+        peers["F.linear_cross_entropy"] = lambda *a: F.linear_cross_entropy(*a, options=options)
     return Workload(_cross_entropy, inputs, list(inputs[:2]), peers, _three_matmuls(*inputs))
 
 
-def large() -> Workload:
-    """For a GPU: the head of an 8B model, 8192 x 4096 x 128256, bf16."""
-    x, weight, labels = _head(8192, 4096, 128256)
-    leaves = [t.detach().bfloat16().requires_grad_() for t in (x, weight)]
-    peers = {"auto-chunker, 8 chunks": _auto_chunker(_upcast_cross_entropy, 8)} | _fused_losses()
-    return Workload(_upcast_cross_entropy, (*leaves, labels), leaves, peers)
+def ignored() -> Workload:
+    """The same with 60% of the labels ignored."""
+    inputs = _head(4096, 256, 32768)
+    inputs[2][torch.rand(4096) < 0.6] = -100
+    return Workload(_cross_entropy, inputs, list(inputs[:2]))
 
 
 def autocast() -> Workload:
@@ -149,7 +133,8 @@ def distilgpt2_logits() -> Workload:
 def compare(workload: Workload, rounds: int, device: str, with_peers: bool) -> None:
     contestants = {"eager": workload.fn, "inductor": torch.compile(workload.fn)}
     contestants |= workload.peers if with_peers else {}
-    contestants["fxgraft"] = torch.compile(workload.fn, backend="fxgraft")
+    options = {"on_error": "raise"}
+    contestants["fxgraft"] = torch.compile(workload.fn, backend="fxgraft", options=options)
     expected = workload.step(workload.fn)
     steps, errors = {}, {}
     for name, fn in contestants.items():
@@ -197,7 +182,7 @@ def scaling(rounds: int, device: str) -> None:
 
 
 WORKLOADS = {
-    f.__name__: f for f in (linear, autocast, bf16, dpo, distilgpt2, distilgpt2_logits, large)
+    f.__name__: f for f in (linear, ignored, autocast, bf16, dpo, distilgpt2, distilgpt2_logits)
 }
 
 
@@ -214,7 +199,7 @@ def main() -> None:
     if args.device != "cpu":
         torch.set_default_device(args.device)
     print(f"torch {torch.__version__}, {args.device}, {torch.get_num_threads()} threads")
-    for name in args.workloads or [n for n in names if n != "large" or args.device != "cpu"]:
+    for name in args.workloads or names:
         torch.manual_seed(0)
         torch.compiler.reset()
         print(f"\n{WORKLOADS.get(name, scaling).__doc__}")

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from torch.fx import GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
 
 import fxgraft
-from fxgraft.graph import BadGraph, is_tensor, shape, value
-from fxgraft_chunking import advice, remarks
+from fxgraft.graph import BadGraph, is_tensor, saved_share, shape, value
+from fxgraft_chunking import advice, estimates, remarks
 from fxgraft_chunking.declined import Declined
-from fxgraft_chunking.emit.loops import write_loops
+from fxgraft_chunking.emit.slices import slice_before_matmul
 from fxgraft_chunking.emit.splice import Splicer
-from fxgraft_chunking.plan.planner import Plan, Planner
+from fxgraft_chunking.fitting import Fit, fit
+from fxgraft_chunking.plan.planner import Planner
 from fxgraft_chunking.plan.seeds import (
     candidates,
     ends_in_loss,
@@ -22,48 +26,82 @@ from fxgraft_chunking.plan.sizing import is_large
 
 
 def chunk_losses(gm: GraphModule, ctx: fxgraft.Context) -> bool | fxgraft.Refuse:
-    is_joint = ctx.phase == "joint"
-    large = [node for node in candidates(gm.graph) if is_large(node, ctx.options)]
+    graph, is_joint = gm.graph, ctx.phase == "joint"
+    large = [node for node in candidates(graph) if is_large(node, ctx.options)]
+    if not large:
+        _report_split_losses(gm, ctx, {})
+        return False
+    before, is_sliced = estimates.peak(list(graph.nodes)), False
+    for seed in large:
+        if sliced := slice_before_matmul(seed):
+            after, is_sliced = estimates.peak(list(graph.nodes)), True
+            remarks.sliced(ctx, seed, sliced, before - after)
+            before = after
+    if is_sliced:
+        large = [node for node in candidates(graph) if is_large(node, ctx.options)]
     seeds = [seed for seed in large if ends_in_loss(seed, is_whole_step=not is_joint)]
     returned = {seed: returned_bytes(seed) for seed in large}
-    if is_joint:
-        _report_split_losses(gm, ctx, returned)
+    _report_split_losses(gm, ctx, returned)
     if not seeds:
-        return False
+        return is_sliced
 
-    planner, splicer = Planner(gm.graph, ctx, ctx.options), Splicer(gm.graph)
-    plans: list[Plan] = []
+    planner, splicer = Planner(graph, ctx, ctx.options), Splicer(graph)
+    fits: list[Fit] = []
     refusals: list[Declined] = []
     for seed in seeds:
         if not seed.users:  # an earlier loop took it in, as a student's takes its teacher's
             continue
         try:
-            plan = planner.plan(seed)
-            calls = write_loops(plan)
+            found = fit(seed, planner, ctx)
         except Declined as declined:
             declined.node = declined.node or seed
             refusals.append(declined)
         except BadGraph as error:
             refusals.append(Declined(str(error), seed))
         else:
-            splicer.splice(plan.excerpt, calls)
-            plans.append(plan)
-    if plans:
+            if is_joint and 0 < saved_share(graph) < 1:
+                _keep_results(found)
+            splicer.splice(found.plan.excerpt, found.written.calls)
+            fits.append(found)
+    if fits:
         try:
             splicer.finish()
         except BadGraph as error:
             return fxgraft.Refuse(f"{remarks.NOT_CHUNKED}: {error}")  # the host undoes the edits
-
-    for plan in plans:
-        for tangent in plan.deferral.zeros if plan.deferral else ():
-            ctx.expect_zero_gradient(tangent)
-        remarks.chunked(ctx, plan, returned[plan.seed])
+        _report(gm, ctx, fits, before, returned)
     remarks.not_chunked(ctx, refusals)
-    return bool(plans)
+    return is_sliced or bool(fits)
+
+
+def _keep_results(found: Fit) -> None:
+    """The partitioner knows no cost for a loop, and would run it again to save a few bytes."""
+    for call in found.written.loops:
+        for node in (call, *call.users):
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def _report(
+    gm: GraphModule,
+    ctx: fxgraft.Context,
+    fits: Sequence[Fit],
+    before: int,
+    returned: dict[Node, int],
+) -> None:
+    """The whole graph's saving is shared among the losses, in proportion to their own."""
+    spared = {tangent.name for found in fits for tangent in found.spared}
+    tangents = [node for node in gm.graph.find_nodes(op="placeholder") if node.name in spared]
+    for tangent in tangents:
+        ctx.expect_zero_gradient(tangent)
+    total = before - estimates.peak(list(gm.graph.nodes), tangents)
+    weights = [max(1, found.saving) for found in fits]
+    for found, weight in zip(fits, weights):
+        remarks.chunked(ctx, found, total * weight // sum(weights), returned[found.plan.seed])
 
 
 def _report_split_losses(gm: GraphModule, ctx: fxgraft.Context, returned: dict[Node, int]) -> None:
     """The matmul is here and the loss is not, or the other way round."""
+    if ctx.phase != "joint":
+        return
     for seed, size in returned.items():
         if size and is_never_reduced(seed):
             remarks.no_loss(ctx, seed, size)

@@ -18,6 +18,10 @@ class Options:
         default="auto",
         metadata={"help": "auto defers the scale where that is sound, and else recomputes"},
     )
+    skip_rows: bool = field(
+        default=True,
+        metadata={"help": "leave out rows that add nothing; on a GPU it takes one synchronisation"},
+    )
     advice: bool = field(
         default=True,
         metadata={"help": "log one line if large logits leave a graph or enter one"},

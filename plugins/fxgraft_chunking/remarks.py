@@ -9,32 +9,50 @@ from torch.fx import Node
 import fxgraft
 from fxgraft.graph import guess_size, nbytes, shape
 from fxgraft_chunking import advice
-from fxgraft_chunking.declined import Declined
-from fxgraft_chunking.plan.planner import Plan
-from fxgraft_chunking.plan.sizing import MIB
+from fxgraft_chunking.declined import Declined, as_text
+from fxgraft_chunking.fitting import Fit
 
 NOT_CHUNKED = "the loss is not chunked"
 _JOIN_THEM = "Compute the loss inside the compiled function, with no graph break before it"
 
 
-def chunked(ctx: fxgraft.Context, plan: Plan, returned_bytes: int) -> None:
-    size, obstacle = plan.size, plan.obstacle
+def chunked(ctx: fxgraft.Context, found: Fit, saved_bytes: int, returned_bytes: int) -> None:
+    plan, obstacle = found.plan, found.plan.obstacle
     if obstacle is not None and obstacle.node is not None:
         _decline(ctx, "the scale is not deferred", obstacle)
-    chunk_rows, saved_bytes = max(1, guess_size(size.chunk_rows)), max(0, size.saved_bytes)
+    chunk_rows, rows = max(1, guess_size(plan.chunk_rows)), guess_size(plan.region.rows)
+    chunk_bytes = nbytes(plan.seed) * min(chunk_rows, rows) // rows
     ctx.remark(
         "applied",
-        f"chunked logits {list(shape(plan.seed))} of {_as_text(size.whole_bytes)}, strategy "
-        f"{plan.strategy}, in chunks of {chunk_rows} rows ({_as_text(size.chunk_bytes)}); "
-        f"saves about {_as_text(saved_bytes)}"
+        f"chunked logits {list(shape(plan.seed))} of {as_text(nbytes(plan.seed))}, strategy "
+        f"{plan.strategy}, in chunks of {chunk_rows} rows ({as_text(chunk_bytes)}); "
+        + _effect(saved_bytes)
+        + (", and skips rows that do not count" if found.written.skips_rows else "")
         + (f". It recomputes because {obstacle.reason}" if obstacle else ""),
         plan.seed,
         strategy=plan.strategy,
         chunk_rows=chunk_rows,
-        chunk_bytes=size.chunk_bytes,
-        saved_bytes=saved_bytes,
+        chunk_bytes=chunk_bytes,
+        saved_bytes=max(0, saved_bytes),
         **advice.as_data(ctx, "leave", returned_bytes),
     )
+
+
+def sliced(ctx: fxgraft.Context, old: Node, new: Node, saved_bytes: int) -> None:
+    ctx.remark(
+        "applied",
+        f"computes only the {guess_size(shape(new)[0])} rows that are read of logits "
+        f"{list(shape(old))}; {_effect(saved_bytes)}",
+        new,
+        strategy="slice first",
+        saved_bytes=max(0, saved_bytes),
+    )
+
+
+def _effect(saved_bytes: int) -> str:
+    if saved_bytes < 0:
+        return f"takes about {as_text(-saved_bytes)} more"
+    return f"saves about {as_text(saved_bytes)}"
 
 
 def not_chunked(ctx: fxgraft.Context, refusals: Iterable[Declined]) -> None:
@@ -56,7 +74,3 @@ def no_matmul(ctx: fxgraft.Context, logits: Node) -> None:
 
 def _decline(ctx: fxgraft.Context, outcome: str, why: Declined) -> None:
     ctx.remark("declined", f"{outcome}: {why.reason}", why.node, on_behalf_of=why.by)
-
-
-def _as_text(size: int) -> str:
-    return f"{size / MIB:.1f} MiB" if abs(size) >= MIB else f"{size / 1024:.0f} KiB"

@@ -37,12 +37,7 @@ def test_a_head_never_holds_its_logits(name):
     module, inputs = (HEADS | TRAPS)[name](ROWS, DIM, VOCAB)
     call = compiled(module)
     assert_matches_eager(name, module, inputs, call)
-    # On a GPU, their gradient of zeros takes as much again.
-    returned = (
-        LOGITS * (1 if inputs[0].is_cpu else 2)
-        if name == "hf_llama" or "logits_returned" in name
-        else 0
-    )
+    returned = LOGITS if name == "hf_llama" or "logits_returned" in name else 0
     assert peak_memory(lambda: run(module, inputs, call)) <= 0.3 * LOGITS + returned
 
 

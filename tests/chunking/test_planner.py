@@ -1,4 +1,4 @@
-"""A plan has its bytes and FLOPs, copies only its own loss, and leaves the graph alone."""
+"""A plan has its chunk size and FLOPs, copies only its own loss, and leaves the graph alone."""
 
 import pytest
 import torch
@@ -50,10 +50,10 @@ def plans_for(module, inputs, strategy="auto"):
 
 
 @pytest.mark.parametrize(("strategy", "matmuls"), [("deferred", 3), ("recompute", 4)])
-def test_a_plan_gives_its_bytes_and_flops(strategy, matmuls):
+def test_a_plan_gives_its_rows_and_flops(strategy, matmuls):
     [plan] = plans_for(*heads(1, sum), strategy)
     assert (plan.flops, plan.extra_flops) == (matmuls * MATMUL_FLOPS, (matmuls - 3) * MATMUL_FLOPS)
-    assert plan.size.saved_bytes == (ROWS - 7) * VOCAB * 4
+    assert plan.chunk_rows == 7
 
 
 def test_what_a_plan_copies_does_not_grow_with_the_number_of_losses():

@@ -22,7 +22,7 @@ def upcast(x, w, y):
 
 def under_autocast(dtype):
     def fn(x, w, y):
-        with torch.autocast("cpu", dtype=dtype):
+        with torch.autocast(x.device.type, dtype=dtype):
             return F.cross_entropy(x @ w.T, y)
 
     return fn

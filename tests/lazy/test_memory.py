@@ -37,6 +37,7 @@ def check(run, eager, weights, eager_weights=None, tolerance=2e-5):
     assert_same(ours, observed(eager, eager_weights or weights), tolerance)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", STEPS)
 def test_a_step(name):
     data = make_data(BATCH, LENGTH, WIDTH, VOCAB)

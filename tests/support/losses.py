@@ -44,6 +44,20 @@ def assert_matches_eager(name, module, inputs, compiled):
         assert_same(run(module, inputs, compiled, upstream), expected, tolerance)
 
 
+def matmul_flops(step):
+    """The floating-point operations of the matmuls that ``step`` runs, inside a loop too."""
+    with torch.profiler.profile(record_shapes=True) as profiled:
+        step()
+    names = {"aten::mm": 0, "aten::addmm": 1, "aten::addmm_": 1, "mkldnn::_linear_pointwise": 0}
+    total = 0
+    for event in profiled.events():
+        if event.name in names and getattr(event.cpu_parent, "name", "") not in names:
+            (rows, depth), right = event.input_shapes[names[event.name] :][:2]
+            total += 2 * rows * right[0] * right[1]
+            assert depth in right
+    return total
+
+
 def strategies(report):
     applied = [r for r in report.remarks if (r.plugin, r.status) == ("chunking", "applied")]
     return [remark.data["strategy"] for remark in applied]

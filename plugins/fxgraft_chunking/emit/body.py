@@ -15,15 +15,15 @@ import torch
 from torch.fx import Node
 from torch.utils._pytree import tree_map_only
 
-from fxgraft.graph import arguments, is_pointwise, is_tensor, packet, shape, size_key, value
+from fxgraft.graph import is_pointwise, is_tensor, packet, shape, value
 from fxgraft_chunking.declined import Declined
+from fxgraft_chunking.emit import shortcuts
 from fxgraft_chunking.emit.builder import Builder, along
 from fxgraft_chunking.emit.packing import packing
 from fxgraft_chunking.plan.placement import Operand
 from fxgraft_chunking.plan.region import Region
 from fxgraft_chunking.plan.rows import Layout, is_partial
 from fxgraft_chunking.rules.families import aten
-from fxgraft_chunking.rules.scale_rules import is_zero
 from fxgraft_chunking.runtime.program import LEFT_TRANSPOSED, Ref, Result, Rows
 
 
@@ -33,6 +33,8 @@ class Body:
         self.origins: dict[int, Node] = {}
         """For each step, the member that it helps to compute."""
         self._values: dict[Node, Ref] = {}
+        self._entries: dict[Node, tuple[int, Ref]] = {}
+        """For a one-hot member: its dimension, and the one entry of each row."""
         steps = builder.program.steps
         for node in members:
             first = len(steps)
@@ -41,7 +43,7 @@ class Body:
         if not any(step.op == "block" for step in steps):
             builder.held_rows(None)  # a loop learns its device and its rows from a block
 
-    def export(self, node: Node, dtype: torch.dtype, exact: bool) -> None:
+    def export(self, node: Node, dtype: torch.dtype, **how: Any) -> None:
         """Make a member the loop's next result. One that has rows leaves in packed form."""
         block, layout = self._values[node], self._region.layouts.get(node)
         if layout is None:
@@ -57,7 +59,7 @@ class Body:
                 )
             join = "rows"
         stored = [self.builder.size(size) for size in sizes]
-        self.builder.program.results.append(Result(block.step, join, stored, dtype, exact))
+        self.builder.program.results.append(Result(block.step, join, stored, dtype, **how))
 
     def _translate(self, node: Node) -> Ref:
         placement = self._region.members[node]
@@ -83,7 +85,29 @@ class Body:
             return self._call(aten.where.self, mask, block, base)
         if isinstance(result, str):
             blocks = {s: self._masked(b, s, placement.inputs[s], result) for s, b in blocks.items()}
-        return self._settled(self._apply(node, blocks, result), result)
+        return self._shortcut(node, blocks) or self._settled(
+            self._apply(node, blocks, result), result
+        )
+
+    def _shortcut(self, node: Node, blocks: Mapping[Node, Ref]) -> Ref | None:
+        """Spare a softmax's backward its sum over a one-hot row, and its second exponential."""
+        placement = self._region.members[node]
+        for source in blocks.keys() & self._entries.keys():
+            if self._region.is_internal(source, node):
+                dim, entry = self._entries[source]
+                if shortcuts.is_sum_along(node, dim):
+                    return entry
+                if shortcuts.keeps_one_hot(node, source, dim):
+                    entry = self._apply(node, {**blocks, source: entry}, placement.result)
+                    self._entries[node] = dim, entry
+        # A GPU computes an exponential faster than it loads one.
+        parts = value(self._region.seed).device.type == "cpu" and shortcuts.softmax_parts(
+            node, self._region.is_internal
+        )
+        if parts and all(part in self._values for part in parts):
+            exp, total = (self._values[part] for part in parts)
+            return self._call(aten.mul.Tensor, exp, self._call(aten.reciprocal.default, total))
+        return None
 
     def _apply(self, node: Node, blocks: Mapping[Node, Ref], result: Any) -> Ref:
         op: Any = node.target
@@ -108,8 +132,8 @@ class Body:
 
         if op is aten.mm.default:
             return self._matmul(args[0], args[1], result)
-        if packet(node) in (aten.scatter, aten.scatter_add) and (hit := self._one_hot(node, args)):
-            return hit
+        if (dim := shortcuts.one_hot_dim(node)) is not None:
+            return self._one_hot(node, dim, args)
         return self._call(op, *args, **kwargs)
 
     def _matmul(self, left: Ref, right: Ref, result: Any) -> Ref:
@@ -123,23 +147,18 @@ class Body:
         )
         return self.builder.transposed(product)
 
-    def _one_hot(self, node: Node, args: Sequence[Any]) -> Ref | None:
+    def _one_hot(self, node: Node, dim: int, args: Sequence[Any]) -> Ref:
         """Write a scatter of one entry per row into zeros as a comparison, which fuses."""
-        named = arguments(node)
-        rank, dim = len(shape(node)), named["dim"] % len(shape(node))
-        expected = [1 if d == dim else size_key(size) for d, size in enumerate(shape(node))]
-        operands: list[Any] = [named["index"], *filter(is_tensor, [named.get("src")])]
-        if len(args) != 4 or node.kwargs or not is_zero(named["self"]):
-            return None
-        if any([size_key(size) for size in shape(n)] != expected for n in operands):
-            return None
         width, device = self.builder.size(shape(node)[dim]), value(node).device
         columns = self._call(aten.arange.default, width, dtype=torch.int32, device=device)
-        columns = self._call(aten.reshape.default, columns, along(dim, rank, -1))
+        columns = self._call(aten.reshape.default, columns, along(dim, len(shape(node)), -1))
         index = self._call(aten._to_copy.default, args[2], dtype=torch.int32)
         hit = self._call(aten.eq.Tensor, columns, index)
         if isinstance(args[3], Ref):
+            self._entries[node] = dim, args[3]
             return self._call(aten.where.self, hit, args[3], args[0])
+        entry = self._call(aten.full_like.default, args[2], args[3], dtype=value(node).dtype)
+        self._entries[node] = dim, entry
         return self._call(aten.masked_fill.Scalar, args[0], hit, args[3])
 
     def _settled(self, block: Ref, result: Any) -> Ref:

@@ -7,9 +7,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.fx import Node
 
-from fxgraft.graph import is_tensor, packet, shape, size_key, value
+from fxgraft.graph import guess_size, is_tensor, packet, shape, size_key, value
+from fxgraft.inductor.kernels import RowKernel
 from fxgraft_chunking.declined import Declined
 from fxgraft_chunking.emit.packing import inverse, packing, to_base
 from fxgraft_chunking.plan.placement import Operand
@@ -17,12 +19,13 @@ from fxgraft_chunking.plan.region import Region
 from fxgraft_chunking.plan.rows import Order
 from fxgraft_chunking.rules.families import aten
 from fxgraft_chunking.runtime.program import Program, Ref, Rows, Size, Step, op_name
+from fxgraft_chunking.runtime.stages import Stages
 
 
 class Builder:
     def __init__(self, region: Region, stand_ins: Mapping[Node, Node]) -> None:
         """``stand_ins`` replaces inputs of the loop by other nodes of the same shape."""
-        self.program = Program()
+        self.program = Program(settings=RowKernel.user_settings())
         self.tensors: list[Node] = []
         self.sizes: list[Any] = []
         self._editor, self._stand_ins = region.editor, stand_ins
@@ -32,6 +35,23 @@ class Builder:
     def call(self, op: Any, *args: Any, **kwargs: Any) -> Ref:
         self.program.steps.append(Step(op_name(op), list(args), kwargs))
         return Ref(len(self.program.steps) - 1)
+
+    def example_inputs(self, rows: int) -> dict[int, torch.Tensor]:
+        """A tensor for each input step, for a chunk of ``rows``. Call it in a fake mode."""
+        examples = {}
+        for index, step in enumerate(self.program.steps):
+            if step.is_input:
+                given = value(self.tensors[step.args[0]])
+                sizes = [guess_size(size) for size in given.shape]
+                sizes = [rows, *sizes[1:]] if step.op == "block" else sizes
+                examples[index] = torch.empty(sizes, dtype=given.dtype, device=given.device)
+        return examples
+
+    def stages(self) -> Stages:
+        """How the loop would run the program as it stands."""
+        with FakeTensorMode():
+            inputs = self.example_inputs(2)
+        return Stages(self.program, inputs, [guess_size(size) for size in self.sizes])
 
     def transposed(self, matrix: Ref) -> Ref:
         step = self.program.steps[matrix.step]
@@ -67,6 +87,12 @@ class Builder:
         if packet(source) is aten.scalar_tensor and not source.all_input_nodes:
             return self.call(source.target, *source.args, **source.kwargs)
         return self._input("whole", source)
+
+    def position(self, source: Node) -> int:
+        """Where the loop op finds ``source`` among its tensors."""
+        if source not in self.tensors:
+            self.tensors.append(source)
+        return self.tensors.index(source)
 
     def scalar(self, number: Node) -> Ref:
         """A symbolic number as a tensor, so that it can change with no new kernel."""
@@ -126,8 +152,7 @@ class Builder:
 
     def _input(self, kind: str, *nodes: Node) -> Ref:
         if (kind, nodes) not in self._inputs:
-            self.tensors += [node for node in nodes if node not in self.tensors]
-            self._inputs[kind, nodes] = self.call(kind, *map(self.tensors.index, nodes))
+            self._inputs[kind, nodes] = self.call(kind, *map(self.position, nodes))
         return self._inputs[kind, nodes]
 
 

@@ -7,15 +7,7 @@ from collections.abc import Sequence
 
 from torch.fx import Graph, Node, map_arg
 
-from fxgraft.graph import (
-    Editor,
-    closure,
-    is_backward,
-    is_tangent,
-    restore_order,
-    stable_order,
-    views_of,
-)
+from fxgraft.graph import Editor, closure, is_backward, is_tangent, restore_order, views_of
 from fxgraft_chunking.plan.excerpt import Excerpt
 from fxgraft_chunking.rules.families import aten
 from fxgraft_chunking.runtime import ops
@@ -31,13 +23,10 @@ class Splicer:
 
     def splice(self, excerpt: Excerpt, calls: Sequence[Node]) -> None:
         """Add the excerpt's new nodes, rewire those that it kept, and erase those left unused."""
-        live = closure(
-            (node for node in excerpt.graph.nodes if node.is_impure()),
-            lambda node: node.all_input_nodes,
-        )
+        live = dict.fromkeys(excerpt.live_nodes())
         real = {copy: node for node, copy in excerpt.copies.items()}
-        kept, added = [node for node in excerpt.graph.nodes if node in live], []
-        for node in stable_order(kept, lambda node: node.all_input_nodes):
+        added = []
+        for node in live:
             if node.op != "call_function":
                 continue
             if node not in real:

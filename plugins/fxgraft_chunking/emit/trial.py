@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch._subclasses import FakeTensorMode
 
-from fxgraft.graph import guess_size, value
+from fxgraft.graph import guess_size
 from fxgraft_chunking.declined import Declined
 from fxgraft_chunking.emit.body import Body
 from fxgraft_chunking.runtime.program import run_step
@@ -30,12 +29,10 @@ def try_on_fakes(body: Body) -> None:
 def _first_fault(body: Body, rows: int) -> tuple[int, str] | None:
     program, sizes = body.builder.program, [guess_size(size) for size in body.builder.sizes]
     values: list[Any] = []
+    inputs = body.builder.example_inputs(rows)
     for index, step in enumerate(program.steps):
         if step.is_input:
-            given = value(body.builder.tensors[step.args[0]])
-            sized = [guess_size(size) for size in given.shape]
-            sized = [rows, *sized[1:]] if step.op == "block" else sized
-            values.append(torch.empty(sized, dtype=given.dtype, device=given.device))
+            values.append(inputs[index])
             continue
         try:
             values.append(run_step(step, values, rows, sizes))

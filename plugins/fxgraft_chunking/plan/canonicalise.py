@@ -23,6 +23,7 @@ from fxgraft.graph import (
     same_size,
     shape,
     size_hint,
+    size_key,
     tensors,
     value,
 )
@@ -31,26 +32,32 @@ from fxgraft_chunking.rules.chunk_rules import reduced_dims
 from fxgraft_chunking.rules.families import CASTS, RESHAPES, aten, prims
 
 
-def canonicalise(editor: Editor, node: Node, layout: Layout | None = None) -> dict[Node, Node]:
+def canonicalise(
+    editor: Editor, node: Node, layout: Layout | None = None, rows: Any = None
+) -> dict[Node, Node]:
     """Add the canonical form of ``node``, and return the nodes that it should replace, with what.
 
     Those are ``node`` itself or all of its users, and none if it is canonical already.
-    ``layout`` is that of the node's first large input, where it is known.
+    ``layout`` is that of the node's first large input, where it is known. ``rows`` is the number
+    of base rows.
     """
     rule = _RULES.get(packet(node))
-    if rule is None or has_data_dependent_size(node):
+    if rule is None or has_data_dependent_size(node, rows):
         return {}
     with editor.before(node):
         new = rule(editor, node, layout)
     return {node: new} if isinstance(new, Node) else new or {}
 
 
-def has_data_dependent_size(node: Node) -> bool:
-    """Whether data decides a size or an index of the node. Layouts need their example values."""
+def has_data_dependent_size(node: Node, rows: Any) -> bool:
+    """Whether data decides a size or an index of the node, other than the number of ``rows``.
+
+    Layouts need the example values of those.
+    """
     sizes = [size for tensor in tensors(node) for size in tensor.shape]
     if not is_pointwise(node):
         sizes += [value(n) for n in node.all_input_nodes if isinstance(value(n), torch.SymInt)]
-    return any(size_hint(size) is None for size in sizes)
+    return any(size_hint(size) is None and size_key(size) != size_key(rows) for size in sizes)
 
 
 def _bmm(editor: Editor, node: Node, layout: Layout | None) -> Node | None:

@@ -72,7 +72,7 @@ def plan_deferral(region: Region, loops: list[Loop], ctx: fxgraft.Context) -> De
         if carried := {
             source: scales[source] for source in node.all_input_nodes if source in scales
         }:
-            scales[node] = _propagate(node, carried, ctx)
+            scales[node] = propagate(node, carried, ctx)
     if any(t.dtype == torch.float16 for node in scales for t in tensors(node)):
         raise Declined("fp16 gradients would underflow or overflow without their scale")
     forward = [node for node in loops[0].results if region.outside_users(node)]
@@ -85,9 +85,7 @@ def _wide_elements(region: Region) -> int:
     return max(2 * guess_size(region.rows), min(map(numel, region.costly)))
 
 
-def _propagate(
-    node: Node, scales: dict[Node, fxgraft.Scale], ctx: fxgraft.Context
-) -> fxgraft.Scale:
+def propagate(node: Node, scales: dict[Node, fxgraft.Scale], ctx: fxgraft.Context) -> fxgraft.Scale:
     while answer := ctx.ask("propagate_scale", quiet=True, node=node, scales=scales):
         if isinstance(answer.value, fxgraft.Refuse):
             raise Declined(answer.value.reason, node, by=answer.plugin)

@@ -14,7 +14,9 @@ from torch.utils.flop_counter import flop_registry
 
 from fxgraft.graph import (
     closure,
+    is_backward,
     is_call,
+    is_pointwise,
     is_tangent,
     is_tensor,
     is_view,
@@ -52,6 +54,12 @@ class Excerpt:
         self.exports = [node for node in nodes if any(user not in nodes for user in node.users)]
         self.output = self.graph.output([self.copies[node] for node in self.exports])
 
+    def live_nodes(self) -> list[Node]:
+        """The nodes that are still needed after an edit, in an order in which they can run."""
+        live = closure(filter(Node.is_impure, self.graph.nodes), lambda node: node.all_input_nodes)
+        kept = [node for node in self.graph.nodes if node in live]
+        return stable_order(kept, lambda node: node.all_input_nodes)
+
 
 def size_sources(graph: Graph) -> list[Node]:
     """The first input that has each symbolic size. A plain integer goes before a tensor's size."""
@@ -71,6 +79,9 @@ def _select(seed: Node) -> dict[Node, None]:
     large = closure([seed], lambda node: _large_neighbours(node, seed))
     users = (user for node in large for user in node.users if user.op == "call_function")
     core = closure([*large, *users], lambda node: filter(_passes_on, node.users))
+
+    # What becomes of each row's result shows whether that row counts.
+    core = closure(core, lambda node: (u for u in node.users if _is_elementwise(u, node)))
 
     # Paths from the core back into it, or from a tangent, decide how many loops it takes.
     ancestors = closure(core, lambda node: node.all_input_nodes)
@@ -105,6 +116,11 @@ def _large_neighbours(node: Node, seed: Node) -> Iterator[Node]:
 def _passes_on(node: Node) -> bool:
     """Whether it only views, unpacks or casts its input."""
     return is_view(node) or packet(node) in CASTS
+
+
+def _is_elementwise(user: Node, node: Node) -> bool:
+    is_alike = user.op == "call_function" and 1 < numel(user) == numel(node)
+    return is_alike and not is_backward(user) and (is_pointwise(user) or is_view(user))
 
 
 def _is_number(node: Node) -> bool:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from torch.fx import Graph, Node
 
 import fxgraft
-from fxgraft.graph import flops, is_backward, shape, size_hint
+from fxgraft.graph import flops, is_backward, saved_share, shape, size_hint
 from fxgraft.inductor.kernels import has_cpp_wrapper
 from fxgraft_chunking.declined import Declined
 from fxgraft_chunking.options import Options
@@ -16,8 +16,8 @@ from fxgraft_chunking.plan.deferral import Deferral, plan_deferral
 from fxgraft_chunking.plan.excerpt import Excerpt, size_sources
 from fxgraft_chunking.plan.region import Region
 from fxgraft_chunking.plan.schedule import Loop, members_of, schedule
-from fxgraft_chunking.plan.seeds import row_dims
-from fxgraft_chunking.plan.sizing import Sizing, choose_size
+from fxgraft_chunking.plan.seeds import is_hidden_layer, row_dims
+from fxgraft_chunking.plan.sizing import preferred_rows
 
 
 @dataclass
@@ -28,7 +28,8 @@ class Plan:
     excerpt: Excerpt
     region: Region
     loops: list[Loop]
-    size: Sizing
+    chunk_rows: Any
+    """A symbolic size if the width of a row is one."""
     deferral: Deferral | None = None
     obstacle: Declined | None = None
     """Why the scale is not deferred, where there is a later loop to defer."""
@@ -40,10 +41,13 @@ class Plan:
         return "recompute" if len(self.loops) > 1 else "single pass"
 
     @property
+    def running_loops(self) -> list[Loop]:
+        return self.loops if self.deferral is None else [self.deferral.merged]
+
+    @property
     def flops(self) -> int:
         """The floating-point operations in the matmuls of all the loops."""
-        loops = self.loops if self.deferral is None else [self.deferral.merged]
-        return sum(flops(node) for loop in loops for node in members_of(self.region, loop))
+        return sum(flops(n) for loop in self.running_loops for n in members_of(self.region, loop))
 
     @property
     def extra_flops(self) -> int:
@@ -56,17 +60,29 @@ class Planner:
     def __init__(self, graph: Graph, ctx: fxgraft.Context, options: Options) -> None:
         self._ctx, self._options = ctx, options
         self._size_sources = size_sources(graph)
+        self._saves_only_inputs = ctx.phase == "joint" and saved_share(graph) == 0
 
-    def plan(self, seed: Node) -> Plan:
-        """Raises Declined if the loss on the matmul ``seed`` cannot be chunked."""
+    def excerpt(self, seed: Node) -> Excerpt:
+        return Excerpt(seed, self._size_sources)
+
+    def plan(self, seed: Node, must_recompute: str | None = None) -> Plan:
+        """Raises Declined if the loss on the matmul ``seed`` cannot be chunked.
+
+        ``must_recompute`` is a reason not to defer the scale.
+        """
         if has_cpp_wrapper():
             raise Declined("Inductor's C++ wrapper cannot call the loop. Turn cpp_wrapper off")
-        if any(size_hint(size) is None for size in shape(seed)):
-            raise Declined("the size of the logits depends on the data")
+        if not any(size_hint(size) for size in shape(seed)[-2:]):
+            raise Declined("the width of the logits depends on the data")
+        if is_hidden_layer(seed):
+            raise Declined(
+                "the large tensor is returned, and meets no softmax and no targets. It looks like "
+                "a hidden layer, whose gradient would cost a second loop"
+            )
         excerpt, region, loops = self._fewest_loops(seed)
-        plan = Plan(seed, excerpt, region, loops, choose_size(region, loops, self._options))
+        plan = Plan(seed, excerpt, region, loops, preferred_rows(region, self._options))
         if len(loops) > 1:
-            self._try_to_defer(plan)
+            self._try_to_defer(plan, must_recompute)
         # Each extra loop repeats the large matmul, so allow only one unless the user set
         # chunk_bytes.
         if len(loops) > (2 if self._options.chunk_bytes is None else 5):
@@ -77,13 +93,13 @@ class Planner:
         """Try each dimension that could hold the rows, until one needs a single forward loop."""
         found, refusals = [], []
         for dim in row_dims(seed):
-            excerpt = Excerpt(seed, self._size_sources)
+            excerpt = self.excerpt(seed)
             try:
                 region = Region(excerpt.copies[seed], dim, self._ctx)
             except Declined as declined:
                 refusals.append(declined)
                 continue
-            loops = schedule(region)
+            loops = schedule(region, passes_on=not self._saves_only_inputs)
             found.append((excerpt, region, loops))
             if sum(not is_backward(loop.results[0]) for loop in loops) == 1:
                 break
@@ -92,9 +108,13 @@ class Planner:
             raise refusals[0]
         return min(found, key=lambda choice: len(choice[2]))
 
-    def _try_to_defer(self, plan: Plan) -> None:
+    def _try_to_defer(self, plan: Plan, reason: str | None) -> None:
         if self._options.strategy == "recompute":
-            plan.obstacle = Declined("chunking.strategy asks for it")
+            reason = "chunking.strategy asks for it"
+        elif self._options.strategy == "auto" and self._saves_only_inputs:
+            reason = "activation_memory_budget is 0, so nothing can be saved for the backward"
+        if reason is not None:
+            plan.obstacle = Declined(reason)
             return
         try:
             plan.deferral = plan_deferral(plan.region, plan.loops, self._ctx)

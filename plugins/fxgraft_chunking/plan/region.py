@@ -109,7 +109,7 @@ class Region:
             return
         known = {source: self.layouts[source] for source in sources}
         previous = node.prev
-        if replacements := canonicalise(self.editor, node, known[sources[0]]):
+        if replacements := canonicalise(self.editor, node, known[sources[0]], self.rows):
             added = list(_between(previous, node))
             self._replace(node, replacements)
             for new in added:
@@ -142,7 +142,7 @@ class Region:
             return False
         if packet(node) in MATMULS and guess_size(layout.width(shape(node))) <= depth(node):
             return False
-        if replacements := canonicalise(self.editor, node):
+        if replacements := canonicalise(self.editor, node, rows=self.rows):
             self._replace(node, replacements)
             return node in replacements and self._pull(replacements[node], layout)
         placement = self._placer.from_result(node, layout)
@@ -153,7 +153,7 @@ class Region:
 
     def _obstacle(self, node: Node, placement: Placement) -> str | None:
         """Why a node cannot be a member, although its rules allow it."""
-        if has_data_dependent_size(node):
+        if has_data_dependent_size(node, self.rows):
             return f"a size of {node.target} depends on the data, not on the inputs' shapes"
         for tensor in (t for n in (node, *placement.inputs) for t in tensors(n)):
             if tensor.device != value(self.seed).device:

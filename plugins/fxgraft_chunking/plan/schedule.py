@@ -65,14 +65,15 @@ def members_of(region: Region, loop: Loop) -> list[Node]:
     return [node for node in region.seed.graph.nodes if node in needed]
 
 
-def schedule(region: Region) -> list[Loop]:
+def schedule(region: Region, passes_on: bool = True) -> list[Loop]:
+    """``passes_on``: whether a loop reads the per-row values of earlier ones, or rebuilds them."""
     phase = phases(region)
     by_phase = defaultdict(list)
     for node in results(region):
         by_phase[phase[node]].append(node)
     loops = [Loop(by_phase[key]) for key in sorted(by_phase)]
     computed_in: dict[Node, Loop] = {}
-    for loop in loops:
+    for loop in loops if passes_on else ():
         loop.saved = set(computed_in)
         members = members_of(region, loop)
         loop.saved &= {source for node in members for source in node.all_input_nodes}

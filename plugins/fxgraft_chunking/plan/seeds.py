@@ -86,8 +86,29 @@ def returned_bytes(seed: Node) -> int:
     is_wide = guess_size(shape(seed)[-1]) >= SHRINK * depth(seed)
     if not is_wide or numel(seed) <= sum(map(numel, seed.all_input_nodes)):
         return 0
-    returned = (n for n in _spread(seed)[0] if any(user.op == "output" for user in n.users))
-    return max((nbytes(n) for n in returned if numel(n) * SHRINK > numel(seed)), default=0)
+    return max(map(nbytes, _returned(seed, _spread(seed)[0])), default=0)
+
+
+def _returned(seed: Node, large: set[Node]) -> list[Node]:
+    outputs = (node for node in large if any(user.op == "output" for user in node.users))
+    return [node for node in outputs if numel(node) * SHRINK > numel(seed)]
+
+
+def is_hidden_layer(seed: Node) -> bool:
+    """Whether a large value is returned, beside a summary with no softmax and no targets.
+
+    Targets are labels that pick entries, or a second large tensor.
+    """
+    large, small = _spread(seed)
+    if not _returned(seed, large):
+        return False
+    for node in small:
+        is_softmax = packet(node) is aten.sum and packet(node.args[0]) is aten.exp
+        if is_softmax or packet(node) in (aten.gather, aten.index):
+            return False
+    computed = (node for node in large if packet(node) not in MATMULS)
+    others = ((n, s) for n in computed for s in n.all_input_nodes if s not in large)
+    return not any(numel(source) == numel(node) for node, source in others)
 
 
 def is_never_reduced(seed: Node) -> bool:

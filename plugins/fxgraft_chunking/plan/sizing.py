@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 from torch.fx import Node
 
-from fxgraft.graph import guess_size, is_backward, numel, packet, shape, size_key, value
-from fxgraft_chunking.declined import Declined
+from fxgraft.graph import guess_size, is_backward, packet, shape, size_key, value
 from fxgraft_chunking.options import Options
 from fxgraft_chunking.plan.region import Region
-from fxgraft_chunking.plan.schedule import Loop
 from fxgraft_chunking.plan.seeds import depth
 from fxgraft_chunking.rules.families import MATMULS, aten
+from fxgraft_chunking.runtime.loop import row_step
 
 MIB = 1 << 20
 SMALL_LOGITS = 32 * MIB
@@ -39,47 +37,26 @@ def is_large(matmul: Node, options: Options) -> bool:
     return size >= SMALL_LOGITS if options.chunk_bytes is None else size > options.chunk_bytes
 
 
-@dataclass
-class Sizing:
-    chunk_rows: Any
-    """A symbolic size if the width of a row is one."""
-    whole_bytes: int
-    """Of the widest value, unchunked."""
-    chunk_bytes: int
-    saved_bytes: int
-
-
-def choose_size(region: Region, loops: list[Loop], options: Options) -> Sizing:
-    """Raises Declined where the default size would save nothing."""
-    row_bytes = max(
-        (region.layouts[n].width(shape(n)) * value(n).dtype.itemsize for n in region.costly),
-        key=guess_size,
-    )
-    rows = planned_rows(region.rows)
+def preferred_rows(region: Region, options: Options) -> Any:
+    """The rows in a chunk, where memory allows them. ``fitting`` may take fewer."""
+    widths = {node: region.layouts[node].width(shape(node)) for node in region.costly}
     if options.chunk_bytes is not None:
-        chunk_rows = options.chunk_bytes // row_bytes
-    else:
-        chunk_rows = _default_rows(region.seed, rows, guess_size(row_bytes))
-        chunk_rows = _shared_among_buffers(region, chunk_rows)
-    chunk_bytes = max(1, min(guess_size(chunk_rows), guess_size(region.rows))) * guess_size(
-        row_bytes
-    )
+        widest = max((w * value(n).dtype.itemsize for n, w in widths.items()), key=guess_size)
+        return options.chunk_bytes // widest
+    # Only a matmul's result is stored. Its cast to fp32 is not.
+    stored = (w * value(n).dtype.itemsize for n, w in widths.items() if packet(n) in MATMULS)
+    row_bytes = max(map(guess_size, stored))
+    rows = _default_rows(region.seed, planned_rows(region.rows), row_bytes)
+    return aligned_rows(region.seed, _shared_among_buffers(region, rows))
 
-    accumulators = sum(
-        numel(node) * (4 - value(node).dtype.itemsize)
-        for loop in loops
-        for node in loop.results
-        if region.members[node].result == "sum" and value(node).dtype.itemsize < 4
-    )
-    planned = (rows - guess_size(chunk_rows)) * guess_size(row_bytes) - accumulators
-    if options.chunk_bytes is None and planned <= 0:
-        raise Declined(
-            f"with {rows} rows, chunks and their fp32 accumulators would take as much memory as "
-            "the logits. Set chunking.chunk_bytes to chunk them anyway",
-            region.seed,
-        )
-    whole_bytes = guess_size(region.rows) * guess_size(row_bytes)
-    return Sizing(chunk_rows, whole_bytes, chunk_bytes, whole_bytes - chunk_bytes - accumulators)
+
+def fewest_rows(seed: Node) -> int:
+    """With fewer in a chunk, the matmuls would wait for the weights to load."""
+    return _limits(seed)[0] // 2
+
+
+def aligned_rows(seed: Node, rows: int) -> int:
+    return rows if value(seed).device.type == "cpu" else rows - rows % row_step(rows)
 
 
 def _default_rows(seed: Node, rows: int, row_bytes: int) -> int:
@@ -102,7 +79,7 @@ def _shared_among_buffers(region: Region, chunk_rows: int) -> int:
     """
     wide = (n for n in region.costly if not is_backward(n))
     buffers = sum(packet(node) in (*MATMULS, aten.exp) for node in wide)
-    fewest = max(depth(region.seed), _limits(region.seed)[0] // 2)
+    fewest = max(depth(region.seed), fewest_rows(region.seed))
     return min(chunk_rows, max(chunk_rows * 2 // max(buffers, 1), fewest))
 
 

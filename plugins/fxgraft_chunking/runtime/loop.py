@@ -9,7 +9,16 @@ from torch import Tensor
 
 from fxgraft_chunking.runtime.matmuls import write_product
 from fxgraft_chunking.runtime.program import Program, Result, loads, run_step
+from fxgraft_chunking.runtime.rounding import Accumulator, round_into
+from fxgraft_chunking.runtime.stages import ALIGNMENT
 from fxgraft_chunking.runtime.variants import Variant, variant_for
+
+Chunk = slice | Tensor
+"""A run of rows, or the indices of some."""
+
+_FEWEST_SKIPPED = 1 / 32
+"""Gathering the other rows costs more than skipping a smaller share saves."""
+_GPU_TILE = 128
 
 
 def allocate_results(
@@ -30,34 +39,75 @@ def run_loop(
     rows: int,
     chunk_rows: int,
 ) -> None:
+    if not results:
+        return
     program = loads(text)
+    live = _live_rows(program, tensors, rows)
+    count, chunk_rows = rows if live is None else len(live), max(1, chunk_rows)
     # The program already has the casts of autocast and the ops of the backward.
     with torch.no_grad(), torch.autocast(results[0].device.type, enabled=False):
-        chunks = list(_chunks(rows, max(1, chunk_rows)))
-        first = _inputs(program, tensors, chunks[0])
-        run = _Run(program, variant_for(text, first, sizes), results, sizes, chunks[0].stop)
-        for chunk in chunks:
-            run.chunk(chunk, first if chunk.start == 0 else _inputs(program, tensors, chunk))
+        for spec, result in zip(program.results, results):
+            if not count or (live is not None and spec.join == "rows"):
+                result.fill_(spec.fill)
+        if not count:
+            return
+        variant = variant_for(text, _inputs(program, tensors, slice(0, 2)), sizes)
+        runs = list(_runs(count, chunk_rows, 1 if variant.stages.on_cpu else row_step(chunk_rows)))
+        run = _Run(program, variant, results, sizes, runs[0].stop)
+        for part in runs:
+            chunk = part if live is None else live[part]
+            run.chunk(chunk, _inputs(program, tensors, chunk), is_first=part.start == 0)
+        run.finish()
 
 
-def _chunks(rows: int, most: int) -> Iterator[slice]:
-    """Chunks of nearly equal size, the largest first. A last one of a few rows would be slow."""
-    count = -(-rows // most)
-    size, longer = divmod(rows, count)
+def _live_rows(program: Program, tensors: Sequence[Tensor], rows: int) -> Tensor | None:
+    """The indices of the rows to run, or None for all."""
+    if not program.live_rows:
+        return None
+    indices, count = (tensors[position] for position in program.live_rows)
+    return indices[: int(count)] if rows - int(count) > rows * _FEWEST_SKIPPED else None
+
+
+def row_step(chunk_rows: int) -> int:
+    """On a GPU, chunks start at multiples of this. Inductor copies a block that is not aligned."""
+    if chunk_rows >= 4 * _GPU_TILE:
+        return _GPU_TILE
+    return ALIGNMENT if chunk_rows >= ALIGNMENT else 1
+
+
+def _runs(rows: int, most: int, step: int = 1) -> Iterator[slice]:
+    """Runs of nearly equal size, the largest first. A last one of a few rows would be slow."""
+    units = -(-rows // step)
+    count = -(-units // (most // step))
+    size, longer = divmod(units, count)
     for index in range(count):
         start = index * size + min(index, longer)
-        yield slice(start, start + size + (index < longer))
+        yield slice(start * step, min(rows, (start + size + (index < longer)) * step))
 
 
-def _inputs(program: Program, tensors: Sequence[Tensor], chunk: slice) -> dict[int, Tensor]:
+def _take(tensor: Tensor, chunk: Chunk) -> Tensor:
+    return tensor[chunk] if isinstance(chunk, slice) else tensor.index_select(0, chunk)
+
+
+def _place(result: Tensor, chunk: Chunk) -> Tensor:
+    """Where a chunk writes its rows of a result. Scattered rows are copied there afterwards."""
+    if isinstance(chunk, slice):
+        return result[chunk]
+    return result.new_empty((len(chunk), *result.shape[1:]))
+
+
+def _residuals(results: Sequence[tuple[Result, Tensor]]) -> dict[int, Tensor]:
+    return {spec.step: result for spec, result in results if spec.is_residual}
+
+
+def _inputs(program: Program, tensors: Sequence[Tensor], chunk: Chunk) -> dict[int, Tensor]:
     values = {}
     for index, step in enumerate(program.steps):
         if step.op == "whole":
             values[index] = tensors[step.args[0]]
         elif step.op == "block":
             table, *picks = (tensors[position] for position in step.args)
-            block = table.index_select(0, picks[0][chunk]) if picks else table[chunk]
-            values[index] = block.contiguous()
+            values[index] = _take(table, _take(picks[0], chunk) if picks else chunk).contiguous()
     return values
 
 
@@ -72,71 +122,101 @@ class _Run:
         sizes: Sequence[int],
         most_rows: int,
     ) -> None:
-        self._program, self._variant, self._sizes = program, variant, sizes
-        self._results = list(zip(program.results, results))
+        self._steps, self._variant, self._sizes = program.steps, variant, sizes
         stages = self._stages = variant.stages
-        # Logits that are returned need no buffer: the matmul writes straight into the result.
-        self._in_place = {
-            spec.step: result
+        self._results = list(zip(program.results, results))
+        residuals = _residuals(self._results)
+        self._accumulators = {
+            spec.step: Accumulator(result, residuals.get(spec.step))
             for spec, result in self._results
-            if spec.step in stages.heads and result.dtype == stages.examples[spec.step].dtype
+            if spec.join == "sum" and spec.step in stages.tails and spec.dtype.itemsize == 2
         }
-        own = [s for s in (*stages.heads, *stages.feeds) if s not in stages.overwrites]
         self._buffers = {
             step: results[0].new_empty(
-                (most_rows, stages.width(step)), dtype=stages.examples[step].dtype
-            )
-            for step in own
-            if step not in self._in_place
+                (most_rows, stages.stride(step)), dtype=stages.examples[step].dtype
+            )[:, : stages.width(step)]
+            for step in stages.buffers
         }
+        self._strip = stages.strip_rows() or most_rows
 
-    def chunk(self, chunk: slice, values: dict[int, Tensor]) -> None:
-        stages, steps, rows = self._stages, self._program.steps, chunk.stop - chunk.start
+    def chunk(self, chunk: Chunk, values: dict[int, Tensor], is_first: bool) -> None:
+        stages = self._stages
+        rows = chunk.stop - chunk.start if isinstance(chunk, slice) else len(chunk)
+        results = [
+            (spec, _place(result, chunk) if spec.join == "rows" else result)
+            for spec, result in self._results
+        ]
         buffers = {step: buffer[:rows] for step, buffer in self._buffers.items()}
-        buffers |= {step: result[chunk] for step, result in self._in_place.items()}
+        buffers |= {spec.step: out for spec, out in results if spec.step in stages.in_place}
         for head in stages.heads:
-            *bias, left, right = (self._operand(read, values) for read in steps[head].reads())
+            *bias, left, right = self._operands(head, values)
             values[head] = buffers[head].copy_(bias[0]) if bias else buffers[head]
             write_product(buffers[head], left, right, add=bool(bias))
 
-        partials = self._run_kernel(chunk, values, buffers)
-        for spec, result in self._results:
-            if spec.step in stages.tails:
-                left, right = (self._operand(read, values) for read in steps[spec.step].reads())
-                out = result[chunk] if spec.join == "rows" else result
-                add = spec.join != "rows" and chunk.start > 0
-                left = left if spec.join == "rows" else left.T
-                write_product(out, left, right, add=add, exact=spec.exact)
-            elif spec.step in partials:
-                _join(spec, result, partials[spec.step], is_first=chunk.start == 0)
-            elif spec.step in stages.heads and self._in_place.get(spec.step) is not result:
-                result[chunk] = values[spec.step]
+        self._run_kernel(results, values, buffers, is_first)
+        residuals = _residuals(results)
+        for spec, out in results:
+            if spec.step in stages.tails and not spec.is_residual:
+                self._run_tail(spec, out, residuals.get(spec.step), values, is_first)
+            elif spec.step in stages.column_sums:
+                _join(spec, out, run_step(self._steps[spec.step], values, rows, ()), is_first)
+        for (spec, result), (_, out) in zip(self._results, results):
+            if isinstance(chunk, Tensor) and spec.join == "rows":
+                result.index_copy_(0, chunk, out)
+
+    def finish(self) -> None:
+        self._buffers.clear()
+        for accumulator in self._accumulators.values():
+            accumulator.finish(self._stages.on_cpu)
 
     def _run_kernel(
-        self, chunk: slice, values: dict[int, Tensor], buffers: dict[int, Tensor]
-    ) -> dict[int, Tensor]:
+        self,
+        results: Sequence[tuple[Result, Tensor]],
+        values: dict[int, Tensor],
+        buffers: dict[int, Tensor],
+        is_first: bool,
+    ) -> None:
         stages = self._stages
         blocks = [values[step] for step in stages.blocks]
         blocks += [buffers[feed] for feed in stages.feeds if feed not in stages.overwrites]
-        blocks += [
-            result[chunk]
-            for spec, result in self._results
-            if spec.join == "rows" and spec.step in stages.written
-        ]
+        blocks += [out for spec, out in results if spec.step in stages.written]
         if not blocks:
-            return {}
+            return
         fixed = [values[step] for step in stages.fixed]
-        partials = self._variant.run_kernel(blocks, fixed)
+        totals = [(spec, out) for spec, out in results if spec.step in stages.returned]
+        for strip in _runs(len(blocks[0]), self._strip):
+            partials = self._variant.run_kernel([block[strip] for block in blocks], fixed)
+            for (spec, total), partial in zip(totals, partials):
+                _join(spec, total, partial, is_first and strip.start == 0)
         for feed in stages.feeds:
             values[feed] = buffers[stages.overwrites.get(feed, feed)].view(stages.shape_of(feed))
-        return dict(zip(stages.returned, partials))
 
-    def _operand(self, step: int, values: dict[int, Tensor]) -> Tensor:
-        if step not in values:
-            transpose = self._program.steps[step]
-            self._operand(transpose.reads()[0], values)
-            values[step] = run_step(transpose, values, None, self._sizes)
-        return values[step]
+    def _run_tail(
+        self,
+        spec: Result,
+        out: Tensor,
+        residual: Tensor | None,
+        values: dict[int, Tensor],
+        is_first: bool,
+    ) -> None:
+        left, right = self._operands(spec.step, values)
+        if spec.join == "rows" and residual is not None:
+            product = torch.empty_like(out, dtype=torch.float32)
+            write_product(product, left, right, exact=spec.exact)
+            round_into([product], out, residual, self._stages.on_cpu)
+        elif spec.join == "rows":
+            write_product(out, left, right, exact=spec.exact)
+        elif spec.step in self._accumulators:
+            self._accumulators[spec.step].write(left.T, right, not is_first, spec.exact)
+        else:
+            write_product(out, left.T, right, add=not is_first, exact=spec.exact)
+
+    def _operands(self, step: int, values: dict[int, Tensor]) -> list[Tensor]:
+        for read in self._steps[step].reads():
+            if read not in values:  # a transposed weight
+                self._operands(read, values)
+                values[read] = run_step(self._steps[read], values, None, self._sizes)
+        return [values[read] for read in self._steps[step].reads()]
 
 
 def _join(spec: Result, total: Tensor, partial: Tensor, is_first: bool) -> None:

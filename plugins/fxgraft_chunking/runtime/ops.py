@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from fxgraft.inductor.gradients import is_zero_gradient
 from fxgraft_chunking.runtime.loop import allocate_results, run_loop
-from fxgraft_chunking.runtime.program import loads
+from fxgraft_chunking.runtime.program import loads, without_gradients
 
 _LOOP = "str program, Tensor[] tensors, SymInt[] sizes, SymInt rows, SymInt chunk_rows"
 _library = torch.library.Library("fxgraft_chunking", "FRAGMENT")
@@ -30,16 +32,52 @@ def _allocate(
     return allocate_results(loads(program), tensors, sizes, rows)
 
 
-def _loop(*loop: Any) -> list[Tensor]:
-    results = _allocate(*loop)
-    run_loop(results, *loop)
+def _loop(text: str, *arguments: Any) -> list[Tensor]:
+    results = _allocate(text, *arguments)
+    if _checkpoint_drops_saved_tensors():
+        needed = [t for t, spec in zip(results, loads(text).results) if not spec.for_backward]
+        run_loop(needed, without_gradients(text), *arguments)
+    else:
+        run_loop(results, text, *arguments)
     return results
 
 
-def _redo(results: list[Tensor], assumed_zero: Sequence[Tensor], *loop: Any) -> None:
+def _checkpoint_drops_saved_tensors() -> bool:
+    """Whether this is the first of the two forwards of ``torch.utils.checkpoint``.
+
+    A selective checkpoint, which is a dispatch mode, may keep what this forward returns.
+    """
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    name = getattr(hooks[0], "__qualname__", "") if hooks else ""
+    return name.startswith("_checkpoint_hook.") and not is_in_torch_dispatch_mode()
+
+
+def _live_rows(counts: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices of the rows that count, padded with zeros, and their number on the CPU."""
+    found = counts.nonzero()[:, 0]  # on a GPU, this waits for the device
+    return F.pad(found, (0, len(counts) - len(found))), torch.tensor(len(found), device="cpu")
+
+
+def _allocate_live_rows(counts: Tensor) -> tuple[Tensor, Tensor]:
+    indices = counts.new_empty(counts.shape, dtype=torch.int64)
+    return indices, indices.new_empty((), device="cpu")
+
+
+def _redo(
+    results: list[Tensor],
+    assumed_zero: Sequence[Tensor],
+    text: str,
+    tensors: Sequence[Tensor],
+    *loop: Any,
+) -> None:
     """The forward computed ``results`` as if these tangents were zero. Redo it if they are not."""
     if not all(map(is_zero_gradient, assumed_zero)):
-        run_loop(results, *loop)
+        run_loop(
+            results,
+            text,
+            [torch.zeros_like(t) if t._is_zerotensor() else t for t in tensors],
+            *loop,
+        )
 
 
 def _keep(tensor: Tensor) -> Tensor:
@@ -53,5 +91,13 @@ redo = _define(
     _redo,
     lambda *args: None,
     torch.Tag.needs_exact_strides,
+)
+# Else the dispatcher would first turn zeros that have no storage into real ones.
+_library.impl("redo", torch.library.fallthrough_kernel, "ZeroTensor")
+live_rows = _define(
+    "live_rows(Tensor counts) -> (Tensor, Tensor)",
+    _live_rows,
+    _allocate_live_rows,
+    torch.Tag.flexible_layout,
 )
 keep = _define("keep(Tensor tensor) -> Tensor", _keep, _keep, torch.Tag.flexible_layout)

@@ -6,14 +6,14 @@ import functools
 import json
 import operator
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from typing import Any, Literal
 
 import torch
 
 from fxgraft.graph import decode, encode
 
-VERSION = 2
+VERSION = 3
 LEFT_TRANSPOSED = "left_transposed_mm"
 """``a.T @ b``: a matmul that sums over the rows of both its operands."""
 
@@ -69,6 +69,12 @@ class Result:
     dtype: torch.dtype
     exact: bool = False
     """A 16-bit matmul whose product is rounded again later, and so must not be rounded here."""
+    for_backward: bool = False
+    """A gradient that the forward computes ahead of time, and only saves."""
+    fill: int = 0
+    """What a row that is skipped gets."""
+    is_residual: bool = False
+    """It holds what rounding took from the step's other result. See ``rounding``."""
 
     def full_shape(self, rows: Any, sizes: Sequence[Any]) -> list[Any]:
         return [rows] * (self.join == "rows") + resolve(self.shape, None, rows, sizes)
@@ -78,6 +84,10 @@ class Result:
 class Program:
     steps: list[Step] = field(default_factory=list)
     results: list[Result] = field(default_factory=list)
+    live_rows: list[int] = field(default_factory=list)
+    """If rows may be skipped: where in ``tensors`` the two results of the op ``live_rows`` are."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    """The user's Inductor options, for the kernel."""
 
     def dumps(self) -> str:
         """Raises TypeError for an argument that has no JSON form."""
@@ -86,19 +96,28 @@ class Program:
             [s.op, save(s.args), {k: save(v) for k, v in s.kwargs.items()}] for s in self.steps
         ]
         results = [save(list(vars(result).values())) for result in self.results]
-        return json.dumps([VERSION, steps, results], separators=(",", ":"))
+        parts = [VERSION, steps, results, self.live_rows, self.settings]
+        return json.dumps(parts, separators=(",", ":"))
 
 
 @functools.lru_cache(maxsize=256)
 def loads(text: str) -> Program:
-    version, steps, results = json.loads(text)
+    version, steps, results, *rest = json.loads(text)
     if version not in range(1, VERSION + 1):
         raise ValueError(f"this loop has format {version}, not {VERSION}. Compile the model again.")
     load = functools.partial(decode, readers=_READERS)
     return Program(
         [Step(op, load(args), {k: load(v) for k, v in kw.items()}) for op, args, kw in steps],
         [Result(*load(result)) for result in results],
+        *rest,
     )
+
+
+@functools.lru_cache(maxsize=256)
+def without_gradients(text: str) -> str:
+    """The same loop, with only the results that the forward itself needs."""
+    program = loads(text)
+    return replace(program, results=[r for r in program.results if not r.for_backward]).dumps()
 
 
 def op_name(target: Any) -> str:

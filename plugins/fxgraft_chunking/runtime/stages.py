@@ -19,6 +19,11 @@ from fxgraft_chunking.runtime.program import LEFT_TRANSPOSED, Program, Ref, Step
 
 _HEADS = ("aten.mm.default", "aten.addmm.default")
 _TAILS = ("aten.mm.default", LEFT_TRANSPOSED)
+_MATMULS = {*_HEADS, *_TAILS, "aten.bmm.default"}
+_STRIP_ELEMENTS, _FEWEST_STRIP_ROWS = 1 << 18, 8
+ALIGNMENT = 16
+"""On a GPU, chunks start at a multiple of this many rows, and rows at as many elements."""
+_PADDED_TO, _LEAST_PADDED = 64, 256
 
 
 class Stages:
@@ -32,12 +37,15 @@ class Stages:
         steps = program.steps
         self.rows = next(len(t) for i, t in inputs.items() if steps[i].op == "block")
         self.examples = self._propagate(inputs)
+        self.on_cpu = all(self.examples[step].device.type == "cpu" for step in inputs)
+        results = [result for result in program.results if not result.is_residual]
+        used = self._needed([result.step for result in results], set())
 
-        self.heads = [i for i, step in enumerate(steps) if self._is_head(step)]
-        uses = Counter(read for step in steps for read in step.reads())
+        self.heads = [i for i in used if self._is_head(steps[i])]
+        uses = Counter(read for i in used for read in steps[i].reads())
         self.tails = [
             r.step
-            for r in program.results
+            for r in results
             if steps[r.step].op in _TAILS
             and not uses[r.step]
             and r.step not in self.heads
@@ -51,7 +59,21 @@ class Stages:
             if step not in ready and not self._is_weight(Ref(step))
         ]
         """Values that the kernel writes into buffers, for the tails."""
-        others = [r for r in program.results if r.step not in (*self.tails, *self.heads)]
+        # Summed in the kernel, a feed would need a buffer of its own. On a CPU the kernel runs on
+        # strips, so that buffer is small.
+        self.column_sums = [
+            r.step for r in results if not self.on_cpu and self._sums_a_feed(steps[r.step])
+        ]
+        self.in_place = [
+            r.step
+            for r in results
+            if r.step in self.heads
+            and r.dtype == self.examples[r.step].dtype
+            and self.stride(r.step) == self.width(r.step)
+        ]
+        """Logits that are returned. Their matmul writes straight into the result."""
+        done = {*self.tails, *self.column_sums, *self.in_place}
+        others = [r for r in results if r.step not in done]
         self.written = [r.step for r in others if r.join == "rows"]
         """Results that the kernel writes into their place."""
         self.returned = [r.step for r in others if r.join != "rows"]
@@ -64,7 +86,7 @@ class Stages:
         self.blocks = [s for s in sorted(ready & read) if steps[s].op != "whole"]
         self.fixed = [s for s in sorted(ready & read) if steps[s].op == "whole"]
 
-        kept = {*operands, *(result.step for result in program.results)}
+        kept = {*operands, *self.in_place}
         spare = [head for head in self.heads if head not in kept and head in read]
         self.overwrites: dict[int, int] = {}
         """For a feed, the head whose buffer it takes over."""
@@ -74,9 +96,37 @@ class Stages:
                 spare.remove(head)
                 self.overwrites[feed] = head
         self.targets = [*(f for f in self.feeds if f not in self.overwrites), *self.written]
+        self.buffers = [
+            step
+            for step in (*self.heads, *self.feeds)
+            if step not in self.overwrites and step not in self.in_place
+        ]
 
     def width(self, step: int) -> int:
         return self.examples[step].numel() // self.rows
+
+    def stride(self, step: int) -> int:
+        """The distance between a buffer's rows. A GPU's fast matmuls need each row aligned."""
+        example, width = self.examples[step], self.width(step)
+        if self.on_cpu or len(example) != self.rows or width < _LEAST_PADDED:
+            return width
+        return width if width % ALIGNMENT == 0 else width + -width % _PADDED_TO
+
+    def row_bytes(self) -> int:
+        """What one row takes in all the buffers."""
+        return sum(self.stride(step) * self.examples[step].element_size() for step in self.buffers)
+
+    def strip_rows(self) -> int | None:
+        """On a CPU the kernel takes this many rows at a time, so its temporaries stay in cache."""
+        if not self.on_cpu or any(
+            self._program.steps[s].op in _MATMULS for s in self._kernel_steps
+        ):
+            return None
+        per_thread = max(1, _STRIP_ELEMENTS // self.widest())
+        return max(_FEWEST_STRIP_ROWS, per_thread * torch.get_num_threads())
+
+    def widest(self) -> int:
+        return max([1, *map(self.width, (*self.blocks, *self.feeds))])
 
     def shape_of(self, step: int) -> list[int]:
         """A feed's shape for any number of rows. Its rows are in dimension 0."""
@@ -131,6 +181,11 @@ class Stages:
         return self._program.steps[left.step].op == "block" and all(
             map(self._is_weight, [*bias, right])
         )
+
+    def _sums_a_feed(self, step: Step) -> bool:
+        if step.op != "aten.sum.dim_IntList":
+            return False
+        return step.args[0].step in self.feeds and list(step.args[1] or ()) == [0]
 
     def _needed(self, wanted: list[int], ready: set[int]) -> list[int]:
         needed = set(wanted) - ready

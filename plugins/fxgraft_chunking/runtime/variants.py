@@ -22,13 +22,15 @@ _variants: dict[str, dict[Any, Variant]] = {}
 
 
 class Variant:
-    def __init__(self, stages: Stages, key: str, compiled: bool) -> None:
+    def __init__(
+        self, stages: Stages, key: str, settings: Mapping[str, Any], compiled: bool
+    ) -> None:
         self.stages = stages
         # Inductor's C++ backend fails on some kernels that write to their inputs. The second
         # choice leaves the writes out, at the price of one more chunk-sized buffer.
         choices = [
-            (RowKernel.cached(stages.kernel, f"kernel {key}"), True),
-            (RowKernel.cached(stages.compute, f"compute {key}"), False),
+            (RowKernel.cached(stages.kernel, f"kernel {key}", settings), True),
+            (RowKernel.cached(stages.compute, f"compute {key}", settings), False),
         ]
         self._choices = choices if compiled else []
 
@@ -64,13 +66,15 @@ def variant_for(text: str, inputs: Mapping[int, Tensor], sizes: Sequence[int]) -
                 f"a chunked loss has compiled its kernel for {MAX_VARIANTS} sets of sizes other "
                 "than the rows, and runs unfused for any more. Pad those sizes to fewer values",
             )
-        stages, cache_key = Stages(program, inputs, sizes), f"{_source_hash()} {text} {key}"
-        known[key] = Variant(stages, cache_key, compiled=len(known) < MAX_VARIANTS)
+        stages, cache_key = Stages(program, inputs, sizes), f"{source_hash()} {text} {key}"
+        known[key] = Variant(
+            stages, cache_key, program.settings, compiled=len(known) < MAX_VARIANTS
+        )
     return known[key]
 
 
 @functools.cache
-def _source_hash() -> str:
+def source_hash() -> str:
     """This package turns a program into a kernel, so a change to it must miss the cache."""
     files = sorted(Path(__file__).parent.glob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

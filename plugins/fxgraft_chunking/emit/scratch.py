@@ -1,0 +1,48 @@
+"""Counts the memory that a loop takes beside its results, from the stages that will run it."""
+
+from __future__ import annotations
+
+import math
+import sys
+from dataclasses import dataclass
+
+from fxgraft.graph import guess_size
+from fxgraft_chunking.emit.builder import Builder
+
+
+@dataclass(frozen=True)
+class Scratch:
+    fixed: int
+    per_row: int
+    """Of the buffers, and of the inputs and results that are copied for each chunk."""
+    strip_rows: int
+    per_strip_row: int
+    """Of the kernel's temporaries on a CPU."""
+    late: int
+    """Of the results that are allocated only once the buffers are freed."""
+
+    def bytes(self, chunk_rows: int) -> int:
+        in_kernel = min(chunk_rows, self.strip_rows) * self.per_strip_row
+        return self.fixed + max(0, chunk_rows * self.per_row + in_kernel - self.late)
+
+
+def scratch_of(builder: Builder) -> Scratch:
+    program, stages = builder.program, builder.stages()
+    fixed, per_row, late = 0, stages.row_bytes(), 0
+    for index, step in enumerate(program.steps):
+        if step.op == "block" and (program.live_rows or len(step.args) > 1):
+            per_row += stages.width(index) * stages.examples[index].element_size()
+    for result in program.results:
+        sizes = result.full_shape(1, [guess_size(size) for size in builder.sizes])
+        size = math.prod(sizes) * result.dtype.itemsize
+        if result.join == "rows":
+            # A residual has an eighth of the bytes of the fp32 product that it is made from.
+            per_row += size * (bool(program.live_rows) + 8 * result.is_residual)
+        elif result.is_residual:
+            late += size
+        elif result.step in stages.returned or result.dtype.itemsize == 2:
+            fixed += size  # a partial result, or an Accumulator's second half
+    if not stages.on_cpu:
+        return Scratch(fixed, per_row, 0, 0, late)
+    # Inductor's C++ stores an exponential that two passes read.
+    return Scratch(fixed, per_row, stages.strip_rows() or sys.maxsize, 4 * stages.widest(), late)
