@@ -1,4 +1,4 @@
-# Every target sets up what it needs in a virtual environment.
+# The targets set up what they need in a virtual environment.
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
@@ -35,8 +35,9 @@ matrix:
 		$(MAKE) test VENV=.venv-$$version TORCH=torch==$$version || failed="$$failed $$version"; \
 	done; test -z "$$failed" || { echo "The tests fail on torch$$failed"; exit 1; }
 
-gpu: install
-	$(BIN)/python benchmarks/gpu.py
+# The one target that installs nothing: it uses the torch that the machine has.
+gpu:
+	$(PYTHON) benchmarks/gpu.py
 
 install: $(VENV)/.installed-dev
 

@@ -1,4 +1,8 @@
-"""Runs the tests marked gpu and the benchmarks on CUDA, within eight minutes."""
+"""Runs the tests marked gpu and the benchmarks on CUDA, within nine minutes.
+
+It runs from a bare checkout on the installed torch, with no pip and no network. It needs pytest,
+pytest-xdist and pytest-timeout, and what fxgraft depends on.
+"""
 
 from __future__ import annotations
 
@@ -8,28 +12,45 @@ import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import torch
+from bare import CHECKOUT, environment
 
-SECONDS = 465
-WORKERS = str(min(8, os.cpu_count() or 1))
+SECONDS = 520
+WORKERS = str(min(12, os.cpu_count() or 1))
 # Each job has a share of the time, and inherits what those before it did not use.
 JOBS: dict[str, tuple[float, Sequence[str]]] = {
-    "tests": (0.5, ["-m", "pytest", "-q", "-m", "gpu", "--device", "cuda", "-n", WORKERS]),
-    "chunking": (0.35, ["benchmarks/chunking.py", "--device", "cuda", "large", "linear", "dpo"]),
+    "tests": (0.45, ["-m", "pytest", "-q", "-m", "gpu", "--device", "cuda", "-n", WORKERS]),
+    "heads": (0.4, ["benchmarks/heads.py"]),
     "remat": (0.15, ["benchmarks/remat.py", "transformer", "--device", "cuda"]),
 }
+# If the backend cannot load, it falls back to Inductor with only a warning.
+IS_IN_USE = """
+import torch, fxgraft
+
+with fxgraft.record() as report:
+    loss = torch.compile(lambda x, w: (x @ w.T).logsumexp(-1).sum(), backend="fxgraft")
+    loss(torch.randn(4096, 16, device=DEVICE), torch.randn(8192, 16, device=DEVICE))
+if not any(remark.status == "applied" for remark in report.remarks):
+    raise SystemExit(f"fxgraft is not in use: it chunked no loss. {report}")
+"""
 
 
-def run(jobs: Mapping[str, tuple[float, Sequence[str]]], seconds: float) -> dict[str, str]:
+def is_in_use(variables: Mapping[str, str], device: str = "cuda") -> bool:
+    script = IS_IN_USE.replace("DEVICE", repr(device))
+    return subprocess.call([sys.executable, "-c", script], env=variables) == 0
+
+
+def run(
+    jobs: Mapping[str, tuple[float, Sequence[str]]], seconds: float, variables: Mapping[str, str]
+) -> dict[str, str]:
     """Run each job in turn, and say how it ended."""
     outcomes, deadline = {}, time.monotonic()
     for name, (share, arguments) in jobs.items():
         deadline += share * seconds
         print(f"\n== {name}", flush=True)
         command = [sys.executable, "-u", *arguments]
-        job = subprocess.Popen(command, cwd=Path(__file__).parents[1], start_new_session=True)
+        job = subprocess.Popen(command, cwd=CHECKOUT, env=variables, start_new_session=True)
         try:
             outcomes[name] = "failed" if job.wait(deadline - time.monotonic()) else "passed"
         except subprocess.TimeoutExpired:
@@ -45,9 +66,12 @@ def main() -> int:
     if not torch.cuda.is_available():
         why = "finds no CUDA device" if torch.version.cuda else "is built without CUDA"
         print(f"There is no GPU to use: torch {torch.__version__} {why}. Nothing was run.")
-        return 0
+        return 2
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    outcomes = run(JOBS, SECONDS)
+    with environment() as variables:
+        if not is_in_use(variables):
+            return 1
+        outcomes = run(JOBS, SECONDS, variables)
     print("\n" + "\n".join(f"{name}: {outcome}" for name, outcome in outcomes.items()))
     return int(set(outcomes.values()) != {"passed"})
 
