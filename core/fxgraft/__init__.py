@@ -3,7 +3,7 @@
 Importing this package discovers nothing, patches nothing and does not load Inductor.
 """
 
-from fxgraft.answers import Outputs, Pass, Refuse, Scale, Split
+from fxgraft.answers import Offer, Outputs, Pass, Refuse, Scale, Split
 from fxgraft.context import Answer, Context
 from fxgraft.errors import CompileError, FxgraftError, OptionError, PluginError, PluginWarning
 from fxgraft.hookspecs import hookimpl, hookspec
@@ -34,6 +34,7 @@ __all__ = [
     "Lowering",
     "Match",
     "Miss",
+    "Offer",
     "OptionError",
     "Outputs",
     "Pass",

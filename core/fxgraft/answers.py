@@ -14,6 +14,7 @@ from fxgraft.errors import PluginError, suggest
 Stage = Literal["pre_grad", "joint", "post_grad", "schedule"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
 Join = Literal["sum", "amax", "amin"]
+OfferKind = Literal["recompute", "compress", "tile"]
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,36 @@ class Outputs:
     positions: Sequence[int]
     parts: Sequence[Node]
     build: Callable[..., Sequence[Any]]
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A way to free memory, at a cost in time. ``apply()`` carries it out, if it is taken.
+
+    - "recompute": the backward computes ``values`` again instead of keeping them.
+    - "compress": ``values`` take ``frees`` bytes less while they wait for the backward.
+    - "tile": ``values`` never exist whole, and the backward computes their parts again. What makes
+      and reads them then takes ``scratch`` bytes.
+
+    A value is in one "compress" or "tile" offer of a plan at most.
+    """
+
+    kind: OfferKind
+    values: Sequence[Node]
+    frees: int
+    seconds: float
+    apply: Callable[[], object]
+    scratch: int = 0
+
+    def __post_init__(self) -> None:
+        if self.kind not in get_args(OfferKind):
+            raise PluginError(
+                f"unknown kind of offer {self.kind!r}. {suggest(self.kind, get_args(OfferKind))}"
+            )
+        if not (isinstance(self.values, Sequence) and self.values and callable(self.apply)):
+            raise PluginError("an Offer takes a list of nodes, and a function that applies it")
+        if not all(figure >= 0 for figure in (self.frees, self.seconds, self.scratch)):
+            raise PluginError("an Offer's bytes and seconds must be numbers, and not negative")
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from torch.fx import GraphModule, Node
     from torch.utils.checkpoint import CheckpointPolicy
 
-    from fxgraft.answers import Outputs, Pass, Refuse, Scale, Split
+    from fxgraft.answers import Offer, Outputs, Pass, Refuse, Scale, Split
     from fxgraft.context import Context
     from fxgraft.patterns import Lowering, PatternSet, Replacement
     from fxgraft.regions import Region
@@ -91,11 +91,21 @@ def rematerialize(gm: GraphModule, ctx: Context) -> GraphModule | Refuse | None:
 def checkpoint_policy(
     node: Node, policy: CheckpointPolicy, ctx: Context
 ) -> CheckpointPolicy | Refuse | None:
-    """Should the backward of a whole-step graph save or recompute ``node``? First answer.
+    """Should the backward save or recompute ``node``? First answer.
 
-    Asked for each op of the forward, if the graph has a checkpoint and a backward. ``policy`` is
-    what holds if no plugin answers, or one refuses. An op that cannot soundly run twice is saved
-    whatever the answer, with a "declined" remark.
+    Asked for each op of the forward, in every graph that has a backward. ``policy`` is what holds
+    if no plugin answers, or one refuses. An op that cannot soundly run twice is saved whatever the
+    answer, with a "declined" remark.
+    """
+
+
+@hookspec
+def memory_offers(gm: GraphModule, saved: Sequence[Node], ctx: Context) -> Sequence[Offer] | None:
+    """How could this graph take less memory, and at what cost? Every plugin is asked.
+
+    Asked at the joint stage if a memory budget is set, and again after offers have edited the
+    graph. ``saved`` are the values that the backward would keep. Leave the graph as it is: an
+    offer's ``apply`` edits it.
     """
 
 

@@ -46,7 +46,8 @@ def _union(value: Any, kinds: tuple[Any, ...]) -> Any:
     says_none = value is None or (isinstance(value, str) and value.strip().lower() == "none")
     if says_none and type(None) in kinds:
         return None
-    if type(value) in kinds:
+    # Text is first read as a size, since any text would do as a str.
+    if type(value) in kinds and not (isinstance(value, str) and kinds[0] is Bytes):
         return convert(value, type(value))
     problems = []
     for kind in kinds:

@@ -35,6 +35,13 @@ def _run_pass(gm: GraphModule, ctx: fxgraft.Context) -> bool | fxgraft.Refuse:
 
 
 @fxgraft.hookimpl
+def memory_offers(gm: GraphModule, ctx: fxgraft.Context) -> list[fxgraft.Offer]:
+    from fxgraft_chunking.offers import tilings
+
+    return tilings(gm, ctx)
+
+
+@fxgraft.hookimpl
 def observe_remark(remark: fxgraft.Remark) -> None:
     advice.log_once(remark)
 

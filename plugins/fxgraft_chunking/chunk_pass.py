@@ -11,6 +11,7 @@ import fxgraft
 from fxgraft.graph import BadGraph, is_tensor, saved_share, shape, value
 from fxgraft_chunking import advice, estimates, remarks
 from fxgraft_chunking.declined import Declined
+from fxgraft_chunking.emit.picks import list_masked_rows
 from fxgraft_chunking.emit.slices import slice_before_matmul
 from fxgraft_chunking.emit.splice import Splicer
 from fxgraft_chunking.fitting import Fit, fit
@@ -31,19 +32,21 @@ def chunk_losses(gm: GraphModule, ctx: fxgraft.Context) -> bool | fxgraft.Refuse
     if not large:
         _report_split_losses(gm, ctx, {})
         return False
-    before, is_sliced = estimates.peak(list(graph.nodes)), False
+    before, is_edited = estimates.peak(list(graph.nodes)), False
     for seed in large:
         if sliced := slice_before_matmul(seed):
-            after, is_sliced = estimates.peak(list(graph.nodes)), True
+            after, is_edited = estimates.peak(list(graph.nodes)), True
             remarks.sliced(ctx, seed, sliced, before - after)
             before = after
-    if is_sliced:
+        else:
+            is_edited |= ends_in_loss(seed, not is_joint) and list_masked_rows(seed)
+    if is_edited:
         large = [node for node in candidates(graph) if is_large(node, ctx.options)]
     seeds = [seed for seed in large if ends_in_loss(seed, is_whole_step=not is_joint)]
     returned = {seed: returned_bytes(seed) for seed in large}
     _report_split_losses(gm, ctx, returned)
     if not seeds:
-        return is_sliced
+        return is_edited
 
     planner, splicer = Planner(graph, ctx, ctx.options), Splicer(graph)
     fits: list[Fit] = []
@@ -68,9 +71,9 @@ def chunk_losses(gm: GraphModule, ctx: fxgraft.Context) -> bool | fxgraft.Refuse
             splicer.finish()
         except BadGraph as error:
             return fxgraft.Refuse(f"{remarks.NOT_CHUNKED}: {error}")  # the host undoes the edits
-        _report(gm, ctx, fits, before, returned)
+        report(gm, ctx, fits, before, returned)
     remarks.not_chunked(ctx, refusals)
-    return is_sliced or bool(fits)
+    return is_edited or bool(fits)
 
 
 def _keep_results(found: Fit) -> None:
@@ -80,7 +83,7 @@ def _keep_results(found: Fit) -> None:
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
-def _report(
+def report(
     gm: GraphModule,
     ctx: fxgraft.Context,
     fits: Sequence[Fit],

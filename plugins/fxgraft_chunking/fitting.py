@@ -100,7 +100,7 @@ class Fit:
 
 def fit(seed: Node, planner: Planner, ctx: fxgraft.Context) -> Fit:
     """Raises Declined. With a symbolic row count it guards the range in which its answer holds."""
-    found = _write(seed, planner, ctx)
+    found = write(seed, planner, ctx)
     if ctx.options.chunk_bytes is None:
         if harm := found.harm():
             found = _instead_of(found, harm, planner, ctx)
@@ -110,9 +110,9 @@ def fit(seed: Node, planner: Planner, ctx: fxgraft.Context) -> Fit:
     return found
 
 
-def _write(seed: Node, planner: Planner, ctx: fxgraft.Context, **how: Any) -> Fit:
+def write(seed: Node, planner: Planner, ctx: fxgraft.Context, **how: Any) -> Fit:
     plan = planner.plan(seed, **how)
-    found = Fit(plan, write_loops(plan, ctx), planner.excerpt(seed))
+    found = Fit(plan, write_loops(plan, ctx, may_skip="dim" not in how), planner.excerpt(seed))
     if ctx.options.chunk_bytes is None:
         found.shrink(planned_rows(plan.region.rows))
     return found
@@ -124,7 +124,7 @@ def _instead_of(first: Fit, harm: str, planner: Planner, ctx: fxgraft.Context) -
     if limit := next((count for count in _doubling(rows) if not first.harm(count)), None):
         _guard(rows < limit)  # a larger batch is planned again
     if first.plan.deferral and ctx.options.strategy == "auto" and numel(seed) * 4 >= SMALL_LOGITS:
-        second = _write(seed, planner, ctx, must_recompute=harm)
+        second = write(seed, planner, ctx, must_recompute=harm)
         before, after = second.peaks()
         if after <= before * _WORTH_A_MATMUL:
             return second

@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch.fx import Node
 
-from fxgraft.graph import collective_kind, flops, group_size, nbytes, operands, tensors
+from fxgraft.graph import (
+    collective_kind,
+    device_of,
+    flops,
+    group_size,
+    nbytes,
+    nominal_rates,
+    operands,
+    tensors,
+)
 from fxgraft_overlap.options import Options
-
-_CPU = torch.device("cpu")
 
 
 class CostModel:
@@ -51,25 +58,17 @@ def bytes_sent(collective: Node) -> float:
     return whole * others * (2 if kind == "all_reduce" else 1)
 
 
-def device_of(nodes: Iterable[Node]) -> torch.device:
-    devices = (t.device for node in nodes for t in tensors(node))
-    return next((device for device in devices if device.type != "cpu"), _CPU)
-
-
 @functools.cache
 def _memory_gb_s(device: torch.device) -> float:
-    if device.type == "cpu":
-        return 20.0
     if device.type == "cuda" and torch.cuda.is_available():
         properties = torch.cuda.get_device_properties(device)
         kilohertz = getattr(properties, "memory_clock_rate", 0)
         bits = getattr(properties, "memory_bus_width", 0)
         if kilohertz and bits:
             return 2 * kilohertz * 1e3 * bits / 8 / 1e9  # two transfers a cycle
-    return 2000.0
+    return nominal_rates(device)[1] / 1e9
 
 
 def _tflops(device: torch.device, element_size: int) -> float:
-    if device.type == "cpu":
-        return 0.08 * torch.get_num_threads()
-    return 400.0 if element_size <= 2 else 40.0
+    cores = torch.get_num_threads() if device.type == "cpu" else 1
+    return cores * nominal_rates(device, element_size)[0] / 1e12

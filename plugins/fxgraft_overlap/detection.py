@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from torch.fx import GraphModule, Node
 
-from fxgraft.graph import launches_kernel, ordering_edges, tensors
+from fxgraft.graph import device_of, launches_kernel, ordering_edges, tensors
 from fxgraft.inductor.nodes import is_fusible
 from fxgraft.regions import Region, traffic
-from fxgraft_overlap.costs import CostModel, device_of
+from fxgraft_overlap.costs import CostModel
 
 
 def find_regions(gm: GraphModule, costs: CostModel) -> list[Region]:

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from torch.fx import GraphModule, Node
 
 import fxgraft
-from fxgraft.graph import arrange, collective_kind
+from fxgraft.graph import arrange, collective_kind, device_of
 from fxgraft.inductor.pinning import cannot_pin, pin
 from fxgraft.inductor.tlparse import log_graph
 from fxgraft_overlap.baseline import baseline
-from fxgraft_overlap.costs import CostModel, device_of
+from fxgraft_overlap.costs import CostModel
 from fxgraft_overlap.memory import extra_bytes
 from fxgraft_overlap.scheduler import schedule
 from fxgraft_overlap.tasks import Task, make_tasks

@@ -13,6 +13,7 @@ from fxgraft.graph import (
     aliased,
     awaited,
     collective_kind,
+    device_of,
     is_view,
     launches_kernel,
     nbytes,
@@ -21,7 +22,7 @@ from fxgraft.graph import (
 )
 from fxgraft.inductor.nodes import is_fusible
 from fxgraft.regions import Region, contract, traffic
-from fxgraft_overlap.costs import CostModel, device_of
+from fxgraft_overlap.costs import CostModel
 
 
 @dataclass(eq=False)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from torch.fx import GraphModule
 
 import fxgraft
-from fxgraft_remat import cleanup, order, pins, policies, regions, rng
+from fxgraft_remat import cleanup, offers, order, pins, policies, regions, rng
 from fxgraft_remat.keep_draws import keep_draws
 from fxgraft_remat.recompute import Recomputation
 
@@ -34,8 +34,14 @@ def plugin_options() -> type:
 @fxgraft.hookimpl
 def graph_passes() -> list[fxgraft.Pass]:
     return [
+        fxgraft.Pass(
+            "remat_policy",
+            policies.consult,
+            stage="joint",
+            before=("budget", "chunking", "rematerialize"),
+        ),
         # After chunking, whose rules would not know a custom op once this pass has wrapped it.
-        fxgraft.Pass("remat_budget", keep_draws, stage="joint", after=("chunking",)),
+        fxgraft.Pass("remat_budget", keep_draws, stage="joint", after=("budget", "chunking")),
         # A pattern puts its result where its last node stood, so the order must be right first.
         # Reordering for locality sinks the weight gradients, which is what this pass undoes.
         fxgraft.Pass(
@@ -47,6 +53,11 @@ def graph_passes() -> list[fxgraft.Pass]:
         ),
         fxgraft.Pass("remat_pins", pins.pin, stage="schedule", after=("overlap",)),
     ]
+
+
+@fxgraft.hookimpl
+def memory_offers(gm: GraphModule, ctx: fxgraft.Context) -> list[fxgraft.Offer]:
+    return offers.recomputations(gm, ctx)
 
 
 @fxgraft.hookimpl

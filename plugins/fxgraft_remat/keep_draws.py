@@ -115,6 +115,30 @@ def keep_draws(gm: GraphModule, ctx: fxgraft.Context) -> bool:
     return True
 
 
+class Repeater:
+    """Tags nodes to be recomputed, such that a draw among them gives the same numbers again."""
+
+    def __init__(self, gm: GraphModule) -> None:
+        self._gm, self._has_draws = gm, False
+        self._is_partitioned = any(map(is_tangent, gm.graph.find_nodes(op="placeholder")))
+
+    def tag(self, node: Node) -> None:
+        node.meta["recompute"] = _REPLAY
+        if not (self._is_partitioned and _may_draw(node)):
+            return
+        if not self._has_draws:
+            self._has_draws = True
+            self._gm._register_create_node_hook(partial(_tag_late_draw, 1.0, {}))
+        _replay(node, 1.0)
+
+
+def obstacle(node: Node) -> str | None:
+    """Why the partitioner cannot repeat a draw that ``node`` may make."""
+    if reason := _may_draw(node) and _obstacle(node, 1.0):
+        return f"it may draw random numbers, and cannot be replayed because {reason}"
+    return None
+
+
 def _read_by_backward(graph: Graph) -> list[Node]:
     """The nodes that need no tangent and that the backward depends on: all it might recompute."""
     backward = closure(filter(is_tangent, graph.nodes), lambda node: filter(is_call, node.users))

@@ -15,6 +15,7 @@ from fxgraft.graph import (
     is_call,
     is_pointwise,
     is_tensor,
+    launches_kernel,
     nbytes,
     owners,
     readers,
@@ -22,7 +23,7 @@ from fxgraft.graph import (
     written,
 )
 from fxgraft.inductor import fences
-from fxgraft_remat import places
+from fxgraft_remat import places, policies
 from fxgraft_remat.order import is_product
 
 # Inductor stops inlining an expression well before it reads this many buffers.
@@ -32,7 +33,7 @@ _MAX_INLINED_READS = 16
 def pin(gm: GraphModule, ctx: fxgraft.Context) -> bool:
     graph = gm.graph
     if not any(map(places.of, graph.nodes)):
-        return False
+        return ctx.phase == "backward" and _pin_copies(graph, ctx)
     starts = _segment_starts(list(graph.nodes))
     _write_back_early(graph)
     starts |= {node.next for node in _spending_products(list(graph.nodes))}
@@ -41,6 +42,17 @@ def pin(gm: GraphModule, ctx: fxgraft.Context) -> bool:
     fences.insert_fences(graph, [node for node in graph.nodes if node in starts])
     ctx.remark("applied", f"pinned the step's order with {len(starts)} fences", fences=len(starts))
     return True
+
+
+def _pin_copies(graph: Graph, ctx: fxgraft.Context) -> bool:
+    """The partitioner puts each run of copies before its first reader. Inductor would hoist it."""
+    calls = filter(launches_kernel, graph.nodes)
+    runs = itertools.groupby(calls, policies.is_chosen)
+    starts = [next(run) for is_copy, run in runs if is_copy]
+    if starts:
+        fences.insert_fences(graph, starts)
+        ctx.remark("applied", f"kept recomputation late with {len(starts)} fences")
+    return bool(starts)
 
 
 def _segment_starts(order: Sequence[Node]) -> set[Node]:

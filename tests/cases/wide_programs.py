@@ -128,3 +128,38 @@ def kernel_sum(rows, dim, vocab):
         return ((-distances).exp() @ weights).square().mean()
 
     return fn, (param(rows, 3), param(vocab, 3), param(vocab, dim))
+
+
+@loss
+def diagonal_positives(rows, dim, vocab):
+    """A contrastive loss that takes its positives from the diagonal."""
+
+    def fn(a, b):
+        z = 20 * (F.normalize(a) @ F.normalize(b).T)
+        return (z.logsumexp(1) - z.diagonal()).mean()
+
+    return fn, towers(rows, dim, vocab)
+
+
+@loss
+def hardest_negatives(rows, dim, vocab):
+    """A maximum with its index along each dimension, so that one of them is split."""
+
+    def fn(a, b):
+        z = F.normalize(a) @ F.normalize(b).T
+        down, across = z.max(0), z.min(1)
+        weights = 1 + down.indices % 3
+        return (down.values * weights).mean() - across.values.mean() + z.logsumexp(1).mean()
+
+    return fn, towers(rows, dim, vocab)
+
+
+@loss
+def project_then_select(rows, dim, vocab):
+    """Ignored tokens are dropped after the head, and after its softmax."""
+
+    def fn(h, w, y):
+        live = y != -100
+        return F.nll_loss((h @ w.T).log_softmax(-1)[live], y[live])
+
+    return fn, head(rows, dim, vocab, ignored=0.1)

@@ -15,6 +15,7 @@ from fxgraft.graph.aliasing import (
 from fxgraft.graph.calls import arguments, operands, packet
 from fxgraft.graph.codec import decode, encode
 from fxgraft.graph.collectives import awaited, collective_kind, group_size
+from fxgraft.graph.costs import device_of, nominal_rates, seconds
 from fxgraft.graph.editor import Editor
 from fxgraft.graph.effects import Effect, effect_of, inner_nodes
 from fxgraft.graph.facts import (
@@ -22,15 +23,17 @@ from fxgraft.graph.facts import (
     is_backward,
     is_call,
     is_pointwise,
+    is_spared,
     is_tangent,
     launches_kernel,
     learns_a_size,
 )
 from fxgraft.graph.fakes import BadGraph, evaluate
-from fxgraft.graph.memory import Buffer, buffers_used, live_bytes, peak_bytes
+from fxgraft.graph.memory import Buffer, Kernel, buffers_used, kernels_of, live_bytes, peak_bytes
 from fxgraft.graph.modes import Mode, mode_of
 from fxgraft.graph.order import arrange, ordering_edges, restore_order
-from fxgraft.graph.partition import saved_share, set_saved_share
+from fxgraft.graph.partition import is_recomputed, saved_share, set_saved_share
+from fxgraft.graph.saving import save_as
 from fxgraft.graph.sizes import guess_size, same_size, size_hint, size_key
 from fxgraft.graph.source import source_of
 from fxgraft.graph.traversal import closure, stable_order
@@ -41,6 +44,7 @@ __all__ = [
     "Buffer",
     "Editor",
     "Effect",
+    "Kernel",
     "Mode",
     "aliased",
     "arguments",
@@ -50,6 +54,7 @@ __all__ = [
     "closure",
     "collective_kind",
     "decode",
+    "device_of",
     "effect_of",
     "encode",
     "evaluate",
@@ -60,14 +65,18 @@ __all__ = [
     "is_backward",
     "is_call",
     "is_pointwise",
+    "is_recomputed",
+    "is_spared",
     "is_tangent",
     "is_tensor",
     "is_view",
+    "kernels_of",
     "launches_kernel",
     "learns_a_size",
     "live_bytes",
     "mode_of",
     "nbytes",
+    "nominal_rates",
     "numel",
     "operands",
     "ordering_edges",
@@ -78,7 +87,9 @@ __all__ = [
     "reads_only_sizes",
     "restore_order",
     "same_size",
+    "save_as",
     "saved_share",
+    "seconds",
     "set_saved_share",
     "shape",
     "size_hint",

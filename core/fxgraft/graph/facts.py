@@ -16,6 +16,7 @@ from fxgraft.graph.effects import Effect, effect_of, is_custom_op
 from fxgraft.graph.sizes import SYMBOLIC, guess_size
 from fxgraft.graph.values import is_scalar, leaves
 
+SPARED = "fxgraft_spared"
 _UNTAGGED_POINTWISE = {
     "convert_element_type",
     "_to_copy",
@@ -34,6 +35,11 @@ def is_call(node: Node) -> bool:
 def is_tangent(node: Node) -> bool:
     """Whether this input of a joint or a backward graph is the gradient of an output."""
     return node.op == "placeholder" and str(node.target).startswith("tangents")
+
+
+def is_spared(tangent: Node) -> bool:
+    """Whether a pass expects this tangent to be zeros, which then take no memory."""
+    return bool(tangent.meta.get(SPARED))
 
 
 def is_backward(node: Node) -> bool:

@@ -18,7 +18,7 @@ from fxgraft.errors import FxgraftError
 from fxgraft.graph.aliasing import storages
 from fxgraft.graph.calls import attribute, is_lowering
 from fxgraft.graph.modes import under_mode_of
-from fxgraft.graph.sizes import same_size
+from fxgraft.graph.sizes import same_size, size_hint
 from fxgraft.graph.values import summary, tensors_in
 
 VERBATIM = "fxgraft_verbatim"
@@ -101,7 +101,21 @@ def _run(node: Node) -> Any:
         if node.meta[VERBATIM] == summary(inputs):
             return node.meta["val"]
     with under_mode_of(node):
+        if node.meta.get("unbacked_bindings") and isinstance(node.meta.get("val"), torch.Tensor):
+            return _with_learned_sizes(node)
         return _call(node)
+
+
+def _with_learned_sizes(node: Node) -> torch.Tensor:
+    """Each run names a size that depends on data anew, while the node's users keep the old name."""
+    old = node.meta["val"]
+    with old.fake_mode.shape_env.ignore_fresh_unbacked_symbols():
+        new = _call(node)
+    if not isinstance(new, torch.Tensor) or (new.dtype, new.ndim) != (old.dtype, old.ndim):
+        return new
+    sizes = zip(old.shape, new.shape)
+    is_alike = all(size_hint(a) is None or same_size([a], [b]) for a, b in sizes)
+    return old if is_alike else new
 
 
 def call_node(node: Node, value_of: Callable[[Node], Any]) -> Any:

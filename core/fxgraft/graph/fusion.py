@@ -17,19 +17,25 @@ from torch.fx import Node
 from fxgraft.graph.aliasing import is_view
 from fxgraft.graph.calls import arguments, bare_name
 from fxgraft.graph.facts import is_backward, is_call, is_pointwise
-from fxgraft.graph.sizes import guess_size
+from fxgraft.graph.partition import is_pinned
+from fxgraft.graph.sizes import guess_size, same_size
 from fxgraft.graph.traversal import closure
-from fxgraft.graph.values import is_tensor, numel, shape, tensors
+from fxgraft.graph.values import is_tensor, nbytes, numel, shape, tensors, value
 
 _MOVES = {"gather", "constant_pad_nd", "slice_scatter", "select_scatter", "embedding", "index"}
 _MOVES |= {"slice", "select", "expand", "split", "split_with_sizes", "unbind"}
+_MOVES |= {"_low_memory_max_pool_offsets_to_indices"}
 """These read an operand at another position than the one that they write."""
 _INLINED = {"full", "full_like", "iota", "arange", "scalar_tensor", "inductor_random", *_MOVES}
 _REDUCTIONS = {"sum", "mean", "amax", "amin", "max", "min", "argmax", "argmin", "any", "prod"}
 _REDUCTIONS |= {"var", "var_mean", "prepare_softmax_online", "copy_"}
+_REDUCTIONS |= {"_low_memory_max_pool_with_offsets", "max_pool2d_with_indices_backward"}
+_REDUCTIONS |= {"avg_pool2d", "avg_pool2d_backward"}
 UPDATES = {"scatter", "scatter_add", "scatter_reduce", "index_put", "_unsafe_index_put"}
 """These store their first operand, and then write into it."""
+_DRAWS = {"rand", "randn", "randint"}
 _MOST_READS = 4
+_WORTH_STORING = 1.5
 _SLOW_ON_A_CPU = {"exp", "log", "log1p", "log2", "log10", "sigmoid", "tanh"}
 
 
@@ -50,26 +56,30 @@ class Step:
         node = self.node
         self.name = bare_name(node.target) if is_call(node) else ""
         self.bases = [s for s in self.inputs if not self.storages.keys().isdisjoint(s.storages)]
-        if not self.bases and is_view(node) and is_tensor(node) and is_tensor(node.args[0]):
+        if not self.bases and _keeps_memory(node, self.name):
             # After an edit, its example value may still be a view of the node that was replaced.
             self.bases, self.storages = self.inputs[:1], self.inputs[0].storages
         self.inlines = not self.bases and (
-            self.name in _INLINED or is_pointwise(node) or _is_one_hot(node)
+            self.name in _INLINED or is_pointwise(node) or _is_one_hot(node) or _is_compared(node)
         )
+        self.is_generated = self.inlines or self.name in _REDUCTIONS
         self.moves_elements = self.name in _MOVES and not _is_prefix(node, self.name)
         for source in self.inputs:
             source.users.append(self)
 
 
-def steps_of(nodes: Sequence[Node], fusion: bool) -> list[Step]:
+def steps_of(nodes: Sequence[Node], fusion: bool, frugal: bool = False) -> list[Step]:
+    """``frugal`` stores what saves memory by being stored, and else no value for a later kernel."""
     first: dict[Node, Step] = {}
     for node in nodes:
         first[node] = Step(node, node, [first[n] for n in node.all_input_nodes], _storages(node))
     if not fusion:
         return list(first.values())
     _fuse(list(first.values()))
+    if frugal:
+        _store_what_holds_more(list(first.values()))
     steps = _with_recomputation(first)
-    _store_what_is_slow_to_repeat(steps)
+    _store_what_is_slow_to_repeat(steps, _read_apart(steps) if frugal else set())
     return steps
 
 
@@ -77,6 +87,25 @@ def _storages(node: Node) -> dict[int, Any]:
     plain = (t for t in tensors(node) if t.layout == torch.strided)
     found = (t.untyped_storage() for t in plain if not hasattr(t, "__tensor_flatten__"))
     return {storage._cdata: storage.nbytes() for storage in found}
+
+
+def _keeps_memory(node: Node, name: str) -> bool:
+    """A view does, and so does a copy that changes nothing, which Inductor removes."""
+    if not (node.args and is_tensor(node) and is_tensor(node.args[0])):
+        return False
+    if name != "clone" or any(user.op == "output" for user in node.users):
+        return is_view(node)
+    return same_size(value(node).stride(), value(node.args[0]).stride())
+
+
+def _is_compared(node: Node) -> bool:
+    """Whether it draws numbers only to make a mask of them, as dropout does."""
+    if bare_name(node.target) not in _DRAWS:
+        return False
+    from torch._inductor import config
+
+    is_mask = all(getattr(value(user), "dtype", None) == torch.bool for user in node.users)
+    return is_mask and not config.fallback_random
 
 
 def _is_one_hot(node: Node) -> bool:
@@ -99,11 +128,26 @@ def _is_prefix(node: Node, name: str) -> bool:
 def _fuse(steps: Sequence[Step]) -> None:
     stored: set[Step] = set()
     for step in reversed(steps):
-        step.is_fused = step.inlines and step not in stored
-        if not (step.inlines or step.name in _REDUCTIONS) and (not step.bases or step in stored):
+        is_mask = any(source.name in _DRAWS and source.inlines for source in step.inputs)
+        step.is_fused = step.inlines and not (step in stored or is_mask or is_pinned(step.node))
+        if not step.is_generated and (not step.bases or step in stored):
             stored.update(step.inputs)
     for step in steps:
         step.is_fused |= any(base.is_fused for base in step.bases)
+
+
+def _store_what_holds_more(steps: Sequence[Step]) -> None:
+    """Fused into several readers, a residual stream would keep each of its terms alive."""
+    holds: dict[Step, dict[Step, int]] = {}
+    for step in steps:
+        own = {key: size for source in step.inputs for key, size in holds[source].items()}
+        if step.bases:
+            step.is_fused = any(base.is_fused for base in step.bases)
+        elif step.is_fused and len(own) and len(_readers(step)) > 1:
+            step.is_fused = sum(own.values()) < _WORTH_STORING * nbytes(step.node)
+        if not (step.is_fused or step.bases):
+            own = {step: nbytes(step.node)} if is_call(step.node) else {}
+        holds[step] = own
 
 
 def _with_recomputation(first: dict[Node, Step]) -> list[Step]:
@@ -128,7 +172,20 @@ def _with_recomputation(first: dict[Node, Step]) -> list[Step]:
     return steps
 
 
-def _store_what_is_slow_to_repeat(steps: Sequence[Step]) -> None:
+def _read_apart(steps: Sequence[Step]) -> set[Step]:
+    """The fused values that are needed on both sides of a library call."""
+    runs: dict[Step, set[int]] = {}
+    run = 0
+    for step in reversed(steps):
+        if step.is_fused or step.bases:
+            runs[step] = {number for user in step.users for number in runs[user]}
+        else:
+            run += not step.is_generated and bool(step.storages) and is_call(step.node)
+            runs[step] = {run}
+    return {step for step in steps if len(runs[step]) > 1}
+
+
+def _store_what_is_slow_to_repeat(steps: Sequence[Step], never: set[Step]) -> None:
     """A value with several readers is stored if it takes a slow op on a CPU, or many loads."""
     loads: dict[Step, set[Step]] = {}
     slow: set[Step] = set()
@@ -142,7 +199,7 @@ def _store_what_is_slow_to_repeat(steps: Sequence[Step]) -> None:
         on_cpu = any(tensor.device.type == "cpu" for tensor in tensors(step.node))
         is_slow = step.name in _SLOW_ON_A_CPU if on_cpu else len(own) > _MOST_READS
         is_slow |= any(s in slow and numel(s.node) >= numel(step.node) for s in step.inputs)
-        if is_slow and not step.bases and len(_readers(step)) > 1:
+        if is_slow and not step.bases and step not in never and len(_readers(step)) > 1:
             step.is_fused = False
         else:
             loads[step] = own

@@ -1,11 +1,35 @@
-"""Reads and changes the ``activation_memory_budget`` that torch's partitioner will use."""
+"""Reads and changes what torch's partitioner goes by: the nodes' tags, and its memory budget."""
 
 from __future__ import annotations
 
 from torch.fx import Graph, GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from fxgraft.graph.values import tensors
 
 # Where ``torch.autograd.graph.region_activation_memory_budget`` leaves its value on a node.
 _ANNOTATION = "_region_activation_memory_budget"
+
+
+def is_pinned(node: Node) -> bool:
+    """Whether the node is tagged to be saved, so that the backward will not compute it again."""
+    return node.meta.get("recompute") is CheckpointPolicy.MUST_SAVE
+
+
+def is_recomputed(node: Node) -> bool:
+    """Whether the node is tagged to be recomputed, and is not the saved end of a checkpoint."""
+    if not _is_tagged(node):
+        return False
+    tagged_users = [user for user in node.users if _is_tagged(user) and tensors(user)]
+    if node.meta.get("has_backward_hook") and not tagged_users:
+        return False  # the hook may provide what recomputing it needs, as FSDP's does
+    mine = node.meta.get("ac_graph_id")
+    return mine is None or all(u.meta.get("ac_graph_id", mine) <= mine for u in tagged_users)
+
+
+def _is_tagged(node: Node) -> bool:
+    tags = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
+    return node.meta.get("recompute") in tags
 
 
 def _annotated(graph: Graph) -> list[Node]:

@@ -16,6 +16,7 @@ from fxgraft.answers import Refuse
 from fxgraft.context import Answer, Context
 from fxgraft.errors import PluginError, describe, suggest
 from fxgraft.graph import source_of
+from fxgraft.graph.facts import SPARED
 from fxgraft.graph.snapshot import metadata_kept
 from fxgraft.host.containment import PLUGIN_FAULTS, Containment
 from fxgraft.host.discovery import Plugin
@@ -168,6 +169,7 @@ class HostContext(Context):
     def expect_zero_gradient(self, tangent: Node) -> None:
         if (position := output_of(tangent)) is not None:
             self._host.state.spared_outputs.add(position)
+            tangent.meta[SPARED] = True
 
 
 def _node_of(arguments: Arguments) -> Node | None:

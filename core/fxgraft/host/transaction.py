@@ -64,6 +64,7 @@ def attempt(
     transaction = Transaction(host, site, gm)
     before, error = transaction.before, None
     host.advice.clear()
+    failed_before = set(host.state.failed)
     with host.journal.held() as remarks:
         try:
             result = edit()
@@ -89,8 +90,11 @@ def attempt(
             return False
         culprit, message = plugin.name, f"{label} was rolled back: {describe(error)}"
         if isinstance(error, Rejected):
-            source, (culprit, message) = error.edit.source, _with_advisers(host, plugin, message)
-        host.fail(culprit, message, site, source=source, cause=error)
+            source = error.edit.source
+        if isinstance(error, (Rejected, BadGraph)):
+            culprit, message = _with_advisers(host, plugin, message)
+        if not host.state.failed - failed_before - {plugin.name}:  # or it has named the culprit
+            host.fail(culprit, message, site, source=source, cause=error)
     return attempt(host, plugin, label, site, gm, edit)  # without the adviser, if it was to blame
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch.fx import GraphModule
 from torch.utils.checkpoint import CheckpointPolicy
 
-from fxgraft.answers import Outputs, Pass, Refuse, Scale, Split
+from fxgraft.answers import Offer, Outputs, Pass, Refuse, Scale, Split
 from fxgraft.errors import PluginError
 from fxgraft.host.options import check_schema
 from fxgraft.host.registration import declared_hooks
@@ -63,6 +63,15 @@ def _fits_graph(outputs: Outputs, arguments: Mapping[str, Any]) -> None:
         raise PluginError("Outputs takes nodes of the graph, and a function of their values.")
 
 
+def _offers(value: Any, arguments: Mapping[str, Any]) -> list[Offer] | Refuse:
+    if isinstance(value, Refuse):
+        return value
+    offers, graph = _list_of(Offer)(value, arguments), arguments["gm"].graph
+    if any(getattr(node, "graph", None) is not graph for o in offers for node in o.values):
+        raise PluginError("an Offer's values must be nodes of the graph.")
+    return offers
+
+
 CHECKS: dict[str, Check] = {
     "plugin_options": lambda schema, _: check_schema(schema),
     "plugin_hooks": lambda namespace, _: declared_hooks(namespace),
@@ -72,6 +81,7 @@ CHECKS: dict[str, Check] = {
     "propagate_chunk": _first(Split, "a Split"),
     "rematerialize": _first(GraphModule, "the graph module"),
     "checkpoint_policy": _first(CheckpointPolicy, "a torch.utils.checkpoint.CheckpointPolicy"),
+    "memory_offers": _offers,
     "detect_regions": _first(object, "", lambda regions, asked: contract(asked["gm"], regions)),
     "match_pattern": _first(Rewrite, "a Replacement, a Lowering", _is_rooted),
     "replace_outputs": _first(Outputs, "an Outputs", _fits_graph),

@@ -24,16 +24,18 @@ from torch.fx.node import has_side_effect
 
 from fxgraft.inductor.draws import follows_eager, is_opaque
 
-__all__ = ["insert_fences", "materialize"]
+__all__ = ["free_early", "insert_fences", "materialize"]
 
 _LIBRARY = torch.library.Library("fxgraft", "FRAGMENT")
 _LIBRARY.define("fence() -> ()")
 _LIBRARY.define("materialize(Tensor value) -> ()", tags=(torch.Tag.flexible_layout,))
 _LIBRARY.define("pin(Tensor[] values) -> ()", tags=(torch.Tag.flexible_layout,))
-for _name in ("fence", "materialize", "pin"):
+_LIBRARY.define("free_early() -> ()")
+for _name in ("fence", "materialize", "pin", "free_early"):
     _LIBRARY.impl(_name, lambda *_: None, "CompositeExplicitAutograd")
 _FENCE = has_side_effect(torch.ops.fxgraft.fence.default)
 _MATERIALIZE = has_side_effect(torch.ops.fxgraft.materialize.default)
+_FREE_EARLY = has_side_effect(torch.ops.fxgraft.free_early.default)
 PIN = has_side_effect(torch.ops.fxgraft.pin.default)
 
 # The edges across a fence are a product of two counts, so one of them is capped.
@@ -57,6 +59,15 @@ def materialize(node: Node) -> None:
         mark(node.graph, _MATERIALIZE, node)
 
 
+def free_early(graph: Graph) -> None:
+    """Free each buffer after its last use. Inductor would keep some for a later one of their size.
+
+    It keeps as many as fit below its own estimate of the peak, which lacks the ops' scratch space.
+    """
+    with graph.inserting_before(graph.output_node()):
+        mark(graph, _FREE_EARLY)
+
+
 def missing_from_lowering(name: str) -> str | None:
     """Probes for what Inductor only sets on an instance, or only reads from a node's target."""
     from torch._inductor.graph import GraphLowering
@@ -78,6 +89,7 @@ def _register_lowerings() -> None:
     from torch._inductor.lowering import register_lowering
 
     lowerings: Any = {_FENCE: _lower_fence, _MATERIALIZE: _lower_materialize, PIN: _lower_pin}
+    lowerings[_FREE_EARLY] = _lower_free_early
     for marker, lowering in lowerings.items():
         register_lowering(marker, type_promotion_kind=None)(lowering)
 
@@ -108,6 +120,13 @@ def _since_last(marker: Any) -> tuple[_Progress, Iterator[tuple[Any, Any]]]:
 
 def _lower_materialize(value: Any) -> None:
     value.realize()
+
+
+def _lower_free_early() -> None:
+    from torch._inductor import config
+    from torch._inductor.virtualized import V
+
+    V.graph.codegen = config.patch(allow_buffer_reuse=False)(V.graph.codegen)
 
 
 def _lower_fence() -> None:

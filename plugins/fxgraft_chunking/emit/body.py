@@ -77,8 +77,8 @@ class Body:
             [(source, block)] = blocks.items()
             return self.builder.moved(block, placement.inputs[source].holder, result.holder)
         if placement.kind == "merge":
-            (_, base), (part, block) = ((arg, blocks[arg]) for arg in node.args[:2])  # type: ignore[index]
-            piece = placement.inputs[part]  # type: ignore[index]
+            (_, base), (part, block) = blocks.items()
+            piece = placement.inputs[part]
             block = self.builder.moved(block, piece.holder, result.holder)
             block = self._call(aten._to_copy.default, block, dtype=value(node).dtype)
             mask = self.builder.mask(piece.order, result, len(shape(node)))
@@ -188,5 +188,5 @@ class Body:
         absent = self._call(
             aten.logical_not.default, self.builder.mask(use.order, use, len(shape(source)))
         )
-        fill = -neutral if join == "amax" else neutral
+        fill = neutral if join in ("sum", "amin") else -neutral
         return self._call(aten.masked_fill.Scalar, block, absent, fill)

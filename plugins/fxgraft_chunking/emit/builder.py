@@ -47,10 +47,10 @@ class Builder:
                 examples[index] = torch.empty(sizes, dtype=given.dtype, device=given.device)
         return examples
 
-    def stages(self) -> Stages:
+    def stages(self, rows: int = 2) -> Stages:
         """How the loop would run the program as it stands."""
         with FakeTensorMode():
-            inputs = self.example_inputs(2)
+            inputs = self.example_inputs(rows)
         return Stages(self.program, inputs, [guess_size(size) for size in self.sizes])
 
     def transposed(self, matrix: Ref) -> Ref:

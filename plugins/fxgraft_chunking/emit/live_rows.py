@@ -144,7 +144,7 @@ class LiveRows:
     def _find_nonzero_rows(self, member: Node) -> Mask:
         """The base rows in which a member, or its share of a sum, may be nonzero."""
         placement = self._region.members[member]
-        if placement.result in ("amax", "amin"):
+        if placement.result in ("amax", "amin", "logsumexp"):
             return None
 
         def of_input(source: Node) -> Mask:

@@ -48,10 +48,10 @@ class Written:
             call.update_kwarg("chunk_rows", chunk_rows)
 
 
-def write_loops(plan: Plan, ctx: fxgraft.Context) -> Written:
+def write_loops(plan: Plan, ctx: fxgraft.Context, may_skip: bool = True) -> Written:
     """Edit the plan's excerpt. Raises Declined."""
     writer = _LoopWriter(plan)
-    if ctx.options.skip_rows:
+    if may_skip and ctx.options.skip_rows:
         writer.find_live_rows(plan.running_loops, ctx)
     if plan.deferral is None:
         writer.recompute(plan.loops)

@@ -38,8 +38,11 @@ def to_base(editor: Editor, order: Order | None, per_row: Node) -> Node:
     """Spread one entry for each row of ``order`` over the base rows, with 0 for those missing."""
     while order is not None:
         per_row = editor.reshape(per_row, order.result)
-        if order.cut is None:
+        if order.axes:
             per_row = editor.permute(per_row, inverse(order.axes))
+        elif order.picks:
+            zeros = editor.full(order.grid, 0, like=per_row)
+            per_row = editor.call(aten.index_put.default, zeros, [order.picks], per_row)
         else:
             zeros = editor.full(order.grid, 0, like=per_row)
             per_row = editor.call(
@@ -55,7 +58,9 @@ def _from_base(editor: Editor, order: Order | None, block: Node) -> Node:
         return block
     rest = shape(block)[1:]
     block = editor.reshape(_from_base(editor, order.parent, block), (*order.grid, *rest))
-    if order.cut is None:
+    if order.picks:
+        block = editor.call(aten.index.Tensor, block, [order.picks])
+    elif order.axes:
         others = range(len(order.axes), len(order.axes) + len(rest))
         block = editor.permute(block, [*order.axes, *others])
     else:

@@ -29,6 +29,8 @@ class Scratch:
 def scratch_of(builder: Builder) -> Scratch:
     program, stages = builder.program, builder.stages()
     fixed, per_row, late = 0, stages.row_bytes(), 0
+    if in_kernel := stages.matmul_bytes():
+        per_row += builder.stages(stages.rows + 1).matmul_bytes() - in_kernel
     for index, step in enumerate(program.steps):
         if step.op == "block" and (program.live_rows or len(step.args) > 1):
             per_row += stages.width(index) * stages.examples[index].element_size()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch.fx import Graph, Node, map_arg
 
@@ -55,23 +55,26 @@ class Splicer:
 
     def finish(self) -> None:
         """Raises BadGraph if no order of the graph keeps its side effects in their order."""
-        graph, editor = self._graph, Editor(self._graph)
+        graph = self._graph
         late = closure(filter(is_tangent, graph.nodes), lambda node: node.users)
-        updates = graph.find_nodes(op="call_function", target=aten.copy_.default)
-        updated = {view for node in updates for view in views_of(node.all_input_nodes[0])}
-        for calls in self._calls:
-            for call in calls:
-                if call in late:
-                    for source in filter(updated.__contains__, call.all_input_nodes):
-                        _read_old_value(editor, call, source, calls[0])
-                elif not is_backward(call):
-                    _mark_forward(call)
+        self.keep_old_values(late.__contains__)
+        for call in (call for calls in self._calls for call in calls):
+            if call not in late and not is_backward(call):
+                _mark_forward(call)
         restore_order(graph)
         graph.eliminate_dead_code()
 
+    def keep_old_values(self, is_late: Callable[[Node], bool]) -> None:
+        """A loop of the backward needs a copy of each of its inputs that the forward updates."""
+        updates = self._graph.find_nodes(op="call_function", target=aten.copy_.default)
+        updated = {view for node in updates for view in views_of(node.all_input_nodes[0])}
+        for calls in self._calls:
+            for call in filter(is_late, calls):
+                for source in filter(updated.__contains__, call.all_input_nodes):
+                    _read_old_value(Editor(self._graph), call, source, calls[0])
+
 
 def _read_old_value(editor: Editor, call: Node, source: Node, first_call: Node) -> None:
-    """The backward rebuilds the logits, so it needs a copy of an input that the forward updates."""
     with editor.before(first_call):
         kept = editor.call(ops.keep, source)
     kept.meta["partitioner_tag"] = "must_be_in_forward"
@@ -80,7 +83,7 @@ def _read_old_value(editor: Editor, call: Node, source: Node, first_call: Node) 
 
 def _mark_forward(call: Node) -> None:
     """Tell the partitioner that the backward's nodes which this loop reads now run before it."""
-    for node in closure([call], lambda n: filter(is_backward, n.all_input_nodes)):
+    for node in filter(is_backward, closure([call], lambda n: n.all_input_nodes)):
         node.meta.pop("autograd_backward", None)
         if node.meta.get("partitioner_tag") == "is_backward":
             node.meta["partitioner_tag"] = "is_forward"

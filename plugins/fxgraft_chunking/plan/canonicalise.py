@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -27,37 +28,40 @@ from fxgraft.graph import (
     tensors,
     value,
 )
+from fxgraft_chunking.plan import across
 from fxgraft_chunking.plan.rows import Layout
 from fxgraft_chunking.rules.chunk_rules import reduced_dims
 from fxgraft_chunking.rules.families import CASTS, RESHAPES, aten, prims
 
 
 def canonicalise(
-    editor: Editor, node: Node, layout: Layout | None = None, rows: Any = None
+    editor: Editor, node: Node, layout: Layout | None = None, rows: Sequence[Any] = ()
 ) -> dict[Node, Node]:
     """Add the canonical form of ``node``, and return the nodes that it should replace, with what.
 
     Those are ``node`` itself or all of its users, and none if it is canonical already.
-    ``layout`` is that of the node's first large input, where it is known. ``rows`` is the number
-    of base rows.
+    ``layout`` is that of the node's first large input, or of its result. ``rows`` are the numbers
+    of base rows and of picked rows.
     """
-    rule = _RULES.get(packet(node))
-    if rule is None or has_data_dependent_size(node, rows):
-        return {}
-    with editor.before(node):
-        new = rule(editor, node, layout)
-    return {node: new} if isinstance(new, Node) else new or {}
+    rules = [rule for rule, ops in _RULES if packet(node) in ops]
+    for rule in rules if rules and not has_data_dependent_size(node, rows) else ():
+        with editor.before(node):
+            if new := rule(editor, node, layout):
+                return {node: new} if isinstance(new, Node) else new
+    return {}
 
 
-def has_data_dependent_size(node: Node, rows: Any) -> bool:
-    """Whether data decides a size or an index of the node, other than the number of ``rows``.
+def has_data_dependent_size(node: Node, rows: Sequence[Any]) -> bool:
+    """Whether data decides a size or an index of the node, other than the numbers of ``rows``.
 
     Layouts need the example values of those.
     """
     sizes = [size for tensor in tensors(node) for size in tensor.shape]
     if not is_pointwise(node):
         sizes += [value(n) for n in node.all_input_nodes if isinstance(value(n), torch.SymInt)]
-    return any(size_hint(size) is None and size_key(size) != size_key(rows) for size in sizes)
+    return any(
+        size_hint(size) is None and size_key(size) not in map(size_key, rows) for size in sizes
+    )
 
 
 def _bmm(editor: Editor, node: Node, layout: Layout | None) -> Node | None:
@@ -203,12 +207,19 @@ def _index(editor: Editor, node: Node, layout: Layout | None) -> Node | None:
     return editor.call(op, named["self"], -1, columns, values)
 
 
-_RULES = {
-    aten.bmm: _bmm,
-    aten.select: _select,
-    aten.select_scatter: _select_scatter,
-    aten.cat: _cat,
-    **dict.fromkeys((aten.split, aten.split_with_sizes, aten.unbind), _split),
-    **dict.fromkeys((aten.sum, aten.mean, aten.amax, aten.amin, aten.max, aten.min), _reduce),
-    **dict.fromkeys((aten.index, aten.index_put, aten._unsafe_index_put), _index),
-}
+_PUTS = (aten.index_put, aten._unsafe_index_put)
+_RULES: list[tuple[Any, tuple[Any, ...]]] = [
+    (_bmm, (aten.bmm,)),
+    (_select, (aten.select,)),
+    (_select_scatter, (aten.select_scatter,)),
+    (_cat, (aten.cat,)),
+    (_split, (aten.split, aten.split_with_sizes, aten.unbind)),
+    (across.sum_of_exponentials, (aten.sum,)),
+    (across.extreme_with_index, (aten.max, aten.min, aten.argmax, aten.argmin)),
+    (_reduce, (aten.sum, aten.mean, aten.amax, aten.amin, aten.max, aten.min)),
+    (_index, (aten.index, *_PUTS)),
+    (across.masked_assignment, _PUTS),
+    (across.gather, (aten.gather,)),
+    (across.scatter, (aten.scatter, aten.scatter_add)),
+    (across.diagonal, (aten.diagonal, aten.diagonal_scatter)),
+]

@@ -25,8 +25,10 @@ from fxgraft.graph import (
     shape,
     size_key,
     stable_order,
+    unpacked,
     value,
 )
+from fxgraft_chunking.plan.rows import PICKS
 from fxgraft_chunking.plan.seeds import SHRINK, depth, row_dims
 from fxgraft_chunking.rules.families import CASTS, MATMULS
 
@@ -37,9 +39,12 @@ class Excerpt:
     What the rest reads from them leaves through ``output``, in the order of ``exports``.
     """
 
-    def __init__(self, seed: Node, size_sources: Collection[Node]) -> None:
-        """``size_sources`` are inputs of the graph from which any symbolic size can be computed."""
-        nodes = _select(seed)
+    def __init__(self, seed: Node, size_sources: Collection[Node], is_local: bool = False) -> None:
+        """``size_sources`` are inputs of the graph from which any symbolic size can be computed.
+
+        One that ``is_local`` leaves out the later layers, and takes their gradients for tangents.
+        """
+        nodes = _select_locally(seed) if is_local else _select(seed)
         self.graph = Graph(owning_module=seed.graph.owning_module)
         self.copies: dict[Node, Node] = {}
         """The copy or the placeholder of each original node, in dependency order."""
@@ -47,6 +52,8 @@ class Excerpt:
         # Placeholders must come first in a graph, so attributes go last.
         for node in sorted(dict.fromkeys([*size_sources, *read]), key=lambda n: n.op == "get_attr"):
             op, target = ("placeholder", node.name) if is_call(node) else (node.op, node.target)
+            if is_local and is_call(node) and is_backward(node) and is_tensor(node):
+                target = f"tangents_{target}"
             self.copies[node] = self.graph.create_node(op, target, name=node.name)
             self.copies[node].meta = dict(node.meta)
         for node in stable_order(sorted(nodes), lambda node: node.all_input_nodes):
@@ -99,6 +106,58 @@ def _select(seed: Node) -> dict[Node, None]:
     )
 
 
+def wide_values(seed: Node) -> dict[Node, None]:
+    """The values of both halves that are about as large as ``seed``, and that it takes part in.
+
+    An operand that comes from no matmul, as a mask does, may serve other layers too. So the search
+    does not go on to its users.
+    """
+
+    def users(node: Node) -> Iterator[Node]:
+        for user in node.users:
+            is_heavy = packet(user) in flop_registry
+            if user.op == "call_function" and not is_heavy and numel(user) * SHRINK > numel(seed):
+                yield user
+
+    def sources(node: Node) -> Iterator[Node]:
+        for source in () if packet(node) in flop_registry else node.all_input_nodes:
+            is_heavy = packet(source) in flop_registry
+            is_widening = packet(source) in MATMULS and row_dims(source)
+            if (
+                is_call(source)
+                and (is_widening or not is_heavy)
+                and numel(source) * SHRINK > numel(seed)
+            ):
+                yield source
+
+    roots, found = {seed: None}, {}  # type: ignore[var-annotated]
+    while not roots.keys() <= found.keys():
+        found = closure(roots, users)
+        roots |= dict.fromkeys(n for n in closure(found, sources) if packet(n) in MATMULS)
+    return closure(found, sources)
+
+
+def _select_locally(seed: Node) -> dict[Node, None]:
+    wide = wide_values(seed)
+    costly = closure(
+        (n for n in wide if n is seed or packet(n) in MATMULS),
+        lambda n: filter(wide.__contains__, n.users),
+    )
+    users = (user for node in costly for user in node.users if user.op == "call_function")
+    core = closure([*wide, *users], lambda node: (u for u in node.users if unpacked(u)))
+    selected = dict(core)
+    for half in ([n for n in core if is_backward(n) == is_late] for is_late in (False, True)):
+        selected |= _between(half) if half else {}
+    return selected
+
+
+def _between(nodes: Collection[Node]) -> dict[Node, None]:
+    """These nodes, and those on a path from one of them to another."""
+    first = min(nodes)
+    ancestors = closure(nodes, lambda node: (n for n in node.all_input_nodes if n > first))
+    return closure(nodes, lambda node: filter(ancestors.__contains__, node.users))
+
+
 def _large_neighbours(node: Node, seed: Node) -> Iterator[Node]:
     """The users and inputs that could be as wide as the logits. Other heavy ops end the search."""
     sources = [] if packet(node) in MATMULS else node.all_input_nodes
@@ -109,13 +168,21 @@ def _large_neighbours(node: Node, seed: Node) -> Iterator[Node]:
         if packet(other) in flop_registry:
             if packet(other) in MATMULS and row_dims(other):
                 yield other
-        elif (other in node.users and _passes_on(other)) or numel(other) * SHRINK > bound:
+        elif (
+            (other in node.users and _passes_on(other))
+            or _picks_rows(other)
+            or numel(other) * SHRINK > bound
+        ):
             yield other
 
 
 def _passes_on(node: Node) -> bool:
     """Whether it only views, unpacks or casts its input."""
     return is_view(node) or packet(node) in CASTS
+
+
+def _picks_rows(node: Node) -> bool:
+    return any(PICKS in source.meta for source in node.all_input_nodes)
 
 
 def _is_elementwise(user: Node, node: Node) -> bool:

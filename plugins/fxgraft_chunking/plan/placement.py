@@ -25,8 +25,10 @@ from fxgraft.graph import (
     value,
 )
 from fxgraft_chunking.declined import Declined
-from fxgraft_chunking.plan.rows import Layout, Order, is_partial, permuted, sliced
+from fxgraft_chunking.plan.rows import PICKS, Layout, Order, is_partial, permuted, picked, sliced
 from fxgraft_chunking.rules.families import RESHAPES, aten
+from fxgraft_chunking.rules.scale_rules import is_zero
+from fxgraft_chunking.runtime import ops
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class Placement:
     result: Any
     """An Operand, the name of a join, or a tuple of these for an op with several results."""
     kind: Literal["call", "reshape", "slice", "merge"] = "call"
-    """A "merge" is a ``slice_scatter``, which puts some rows back among the others."""
+    """A "merge" puts some rows back among the others, as ``slice_scatter`` does."""
 
 
 class Placer:
@@ -77,6 +79,8 @@ class Placer:
         if placement := _place_row_move(node, source, layout):
             return placement
         anchor = Operand.of(layout, shape(source))
+        if node.target is ops.max_and_sum:
+            return Placement({source: anchor}, "logsumexp")
         same_rows = {
             other: known[other]
             for other in known
@@ -211,6 +215,8 @@ def _place_row_move(node: Node, known: Node, layout: Layout) -> Placement | None
             other: Operand.of(derived, shape(other)),
         }
         return Placement({source: operands[source]}, operands[node], "reshape")
+    if packet(node) in (aten.index, aten.index_put, aten._unsafe_index_put):
+        return _place_pick(node, known, layout)
     if packet(node) not in (aten.slice, aten.slice_scatter):
         return None
 
@@ -251,4 +257,22 @@ def _place_row_move(node: Node, known: Node, layout: Layout) -> Placement | None
         return Placement({whole: around}, piece, "slice")
     if whole is part:
         return Placement({whole: around}, around, "reshape")
+    return Placement({whole: around, part: piece}, around, "merge")
+
+
+def _place_pick(node: Node, known: Node, layout: Layout) -> Placement | None:
+    """Place an op that takes listed rows, or puts them back. See ``emit.picks``."""
+    named = arguments(node)
+    whole, part, (picks, *others) = named["self"], named.get("values", node), named["indices"]
+    if others or picks is None or PICKS not in picks.meta or layout != Layout((0,), layout.order):
+        return None
+    if part is not node and (known is picks or (named["accumulate"] and not is_zero(whole))):
+        return None
+    outer = Layout((0,), layout.order.parent) if known is part and layout.order else layout
+    inner = Layout((0,), picked(outer.order, shape(whole)[0], picks))
+    if known is part and inner != layout:
+        return None
+    around, piece = Operand.of(outer, shape(whole)), Operand.of(inner, shape(part))
+    if part is node:
+        return Placement({whole: around}, piece, "slice")
     return Placement({whole: around, part: piece}, around, "merge")

@@ -16,7 +16,7 @@ from fxgraft_chunking.plan.deferral import Deferral, plan_deferral
 from fxgraft_chunking.plan.excerpt import Excerpt, size_sources
 from fxgraft_chunking.plan.region import Region
 from fxgraft_chunking.plan.schedule import Loop, members_of, schedule
-from fxgraft_chunking.plan.seeds import is_hidden_layer, row_dims
+from fxgraft_chunking.plan.seeds import is_hidden_layer, split_dims
 from fxgraft_chunking.plan.sizing import preferred_rows
 
 
@@ -65,13 +65,12 @@ class Planner:
     def excerpt(self, seed: Node) -> Excerpt:
         return Excerpt(seed, self._size_sources)
 
-    def plan(self, seed: Node, must_recompute: str | None = None) -> Plan:
+    def plan(self, seed: Node, must_recompute: str | None = None, dim: int | None = None) -> Plan:
         """Raises Declined if the loss on the matmul ``seed`` cannot be chunked.
 
-        ``must_recompute`` is a reason not to defer the scale.
+        ``must_recompute`` is a reason not to defer the scale. ``dim`` is the one to split.
         """
-        if has_cpp_wrapper():
-            raise Declined("Inductor's C++ wrapper cannot call the loop. Turn cpp_wrapper off")
+        _require_python_wrapper()
         if not any(size_hint(size) for size in shape(seed)[-2:]):
             raise Declined("the width of the logits depends on the data")
         if is_hidden_layer(seed):
@@ -79,7 +78,7 @@ class Planner:
                 "the large tensor is returned, and meets no softmax and no targets. It looks like "
                 "a hidden layer, whose gradient would cost a second loop"
             )
-        excerpt, region, loops = self._fewest_loops(seed)
+        excerpt, region, loops = self._fewest_loops(seed, dim)
         plan = Plan(seed, excerpt, region, loops, preferred_rows(region, self._options))
         if len(loops) > 1:
             self._try_to_defer(plan, must_recompute)
@@ -89,10 +88,17 @@ class Planner:
             raise Declined(f"it takes totals over all rows, and would need {len(loops)} passes")
         return plan
 
-    def _fewest_loops(self, seed: Node) -> tuple[Excerpt, Region, list[Loop]]:
+    def tile(self, seed: Node, dim: int) -> Plan:
+        """The plan for a wide activation. Its forward and its backward each get their own loops."""
+        _require_python_wrapper()
+        excerpt = Excerpt(seed, self._size_sources, is_local=True)
+        region = Region(excerpt.copies[seed], dim, self._ctx, is_folded=False)
+        return Plan(seed, excerpt, region, schedule(region), region.rows)
+
+    def _fewest_loops(self, seed: Node, only: int | None) -> tuple[Excerpt, Region, list[Loop]]:
         """Try each dimension that could hold the rows, until one needs a single forward loop."""
         found, refusals = [], []
-        for dim in row_dims(seed):
+        for dim in split_dims(seed) if only is None else [only]:
             excerpt = self.excerpt(seed)
             try:
                 region = Region(excerpt.copies[seed], dim, self._ctx)
@@ -122,3 +128,8 @@ class Planner:
             if self._options.strategy == "deferred":
                 raise
             plan.obstacle = obstacle
+
+
+def _require_python_wrapper() -> None:
+    if has_cpp_wrapper():
+        raise Declined("Inductor's C++ wrapper cannot call the loop. Turn cpp_wrapper off")

@@ -19,6 +19,7 @@ from fxgraft.graph import (
     closure,
     effect_of,
     guess_size,
+    is_pointwise,
     is_tensor,
     is_view,
     packet,
@@ -29,19 +30,20 @@ from fxgraft.graph import (
 from fxgraft_chunking.declined import Declined
 from fxgraft_chunking.plan.canonicalise import canonicalise, has_data_dependent_size
 from fxgraft_chunking.plan.placement import Operand, Placement, Placer
-from fxgraft_chunking.plan.rows import Layout
+from fxgraft_chunking.plan.rows import PICKS, Layout
 from fxgraft_chunking.plan.seeds import SHRINK, depth
 from fxgraft_chunking.rules.families import IMMOVABLE, MATMULS, aten
 
 
 class Region:
-    def __init__(self, seed: Node, dim: int, ctx: fxgraft.Context) -> None:
-        """Raises Declined. ``dim`` is the dimension of the matmul ``seed`` that holds the rows.
+    def __init__(self, seed: Node, dim: int, ctx: fxgraft.Context, is_folded: bool = True) -> None:
+        """Raises Declined. ``dim`` is the dimension of ``seed`` that holds the rows.
 
+        Of a batch of matrices that ``is_folded`` into one, it is a dimension of that one.
         This rewrites ops in the graph of ``seed``, which should therefore be an excerpt.
         """
         self.editor, self._placer = Editor(seed.graph), Placer(ctx)
-        if packet(seed) is aten.bmm:
+        if packet(seed) is aten.bmm and is_folded:
             reshaped = canonicalise(self.editor, seed).get(seed)
             if reshaped is None:
                 raise Declined("the logits come from a batch of different matrices", seed)
@@ -51,17 +53,21 @@ class Region:
             raise Declined("the logits have only one row", seed)
 
         self.seed, self.rows = seed, shape(seed)[dim]
+        lists = (node for node in seed.graph.find_nodes(op="placeholder") if PICKS in node.meta)
+        self._counts = [self.rows, *(shape(node)[0] for node in lists)]
         self.members: dict[Node, Placement] = {}
         self.layouts: dict[Node, Layout] = {}
         """For the members that have rows; the others are joins, or have several results."""
         self.wide: dict[Node, None] = {}
         self.costly: set[Node] = set()
         """The wide members that take a matmul to rebuild."""
-        self._narrow_width = max(depth(seed), guess_size(shape(seed)[1 - dim]) // SHRINK)
+        layout = Layout((dim,))
+        width = guess_size(layout.width(shape(seed)))
+        self._narrow_width = max(width * depth(seed) // _length(seed, layout), width // SHRINK)
         self._tried: set[Node] = set()
         self._downstream: dict[Node, None] = {}
 
-        if not self._pull(seed, Layout((dim,))):
+        if not self._pull(seed, layout):
             raise Declined(f"{seed.target} cannot be split by rows", seed)
         while self._grow():
             pass
@@ -109,7 +115,7 @@ class Region:
             return
         known = {source: self.layouts[source] for source in sources}
         previous = node.prev
-        if replacements := canonicalise(self.editor, node, known[sources[0]], self.rows):
+        if replacements := canonicalise(self.editor, node, known[sources[0]], self._counts):
             added = list(_between(previous, node))
             self._replace(node, replacements)
             for new in added:
@@ -117,10 +123,18 @@ class Region:
                     self._push(new)
             return
         try:
-            self._add(node, self._placer.from_inputs(node, known))
+            placement = self._placer.from_inputs(node, known)
+            # Inductor fuses a total of cheap values. In a loop it would take a pass of its own.
+            if required or not (isinstance(placement.result, str) and self._is_cheap_total(node)):
+                self._add(node, placement)
         except Declined:
             if required:
                 raise
+
+    def _is_cheap_total(self, node: Node) -> bool:
+        wide = closure([node], lambda n: filter(self.wide.__contains__, n.all_input_nodes))
+        fused = (is_pointwise(n) or is_view(n) or packet(n) is aten.full for n in list(wide)[1:])
+        return packet(node) not in MATMULS and all(fused)
 
     def _pull_inputs(self, member: Node) -> None:
         if packet(member) in MATMULS:
@@ -140,9 +154,10 @@ class Region:
         """Let ``node`` join with this layout if it can, and return whether it did."""
         if node.target is operator.getitem or effect_of(node) & IMMOVABLE:
             return False
-        if packet(node) in MATMULS and guess_size(layout.width(shape(node))) <= depth(node):
+        if _narrows(node, layout):
             return False
-        if replacements := canonicalise(self.editor, node, rows=self.rows):
+        like = layout if packet(node) in (aten.scatter, aten.scatter_add) else None
+        if replacements := canonicalise(self.editor, node, like, self._counts):
             self._replace(node, replacements)
             return node in replacements and self._pull(replacements[node], layout)
         placement = self._placer.from_result(node, layout)
@@ -153,7 +168,7 @@ class Region:
 
     def _obstacle(self, node: Node, placement: Placement) -> str | None:
         """Why a node cannot be a member, although its rules allow it."""
-        if has_data_dependent_size(node, self.rows):
+        if has_data_dependent_size(node, self._counts):
             return f"a size of {node.target} depends on the data, not on the inputs' shapes"
         for tensor in (t for n in (node, *placement.inputs) for t in tensors(n)):
             if tensor.device != value(self.seed).device:
@@ -178,7 +193,7 @@ class Region:
             if new in user.all_input_nodes and inputs.get(new) != inputs.get(old):
                 raise Declined(f"{user.target} takes one value with its rows in two ways", user)
             if old in inputs:
-                inputs[new] = inputs.pop(old)
+                self.members[user].inputs = {new if n is old else n: inputs[n] for n in inputs}
         user.replace_input_with(old, new)
 
     def _add(self, node: Node, placement: Placement) -> None:
@@ -189,15 +204,14 @@ class Region:
             layout = placement.result.layout
             assert layout is not None
             self.layouts[node] = layout
-            is_matmul = packet(node) in MATMULS
-            narrows = is_matmul and guess_size(layout.width(shape(node))) <= depth(node)
-            if self._is_wide(node, layout) and not narrows:
+            if self._is_wide(node, layout) and not _narrows(node, layout):
                 self.wide[node] = None
         self._pull_inputs(node)
         sources = node.all_input_nodes
         if node.target is operator.getitem:
             sources = sources[0].all_input_nodes
-        if node in self.wide and (packet(node) in MATMULS or not self.costly.isdisjoint(sources)):
+        is_source = node is self.seed or packet(node) in MATMULS
+        if node in self.wide and (is_source or not self.costly.isdisjoint(sources)):
             self.costly.add(node)
         if not is_tensor(node):
             for user in list(node.users):
@@ -229,6 +243,17 @@ class Region:
                     (n for n in reached if n.op != "output" and not is_view(n)), None
                 ):
                     raise Declined(f"{blocker.target} needs all the rows at once", blocker)
+
+
+def _length(matrix: Node, layout: Layout) -> int:
+    """The shorter side of a matrix, of those that hold no rows."""
+    sizes = shape(matrix)
+    sides = (dim for dim in range(len(sizes))[-2:] if dim not in layout.dims)
+    return min((guess_size(sizes[dim]) for dim in sides), default=1)
+
+
+def _narrows(node: Node, layout: Layout) -> bool:
+    return packet(node) in MATMULS and _length(node, layout) <= depth(node)
 
 
 def _between(first: Node, last: Node) -> Iterator[Node]:

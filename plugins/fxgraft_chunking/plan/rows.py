@@ -40,7 +40,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fxgraft.graph import guess_size, same_size, size_key
+from torch.fx import Node
+
+from fxgraft.graph import guess_size, same_size, shape, size_key
+
+PICKS = "chunking_picks"
+"""In ``meta``, marks a list of distinct rows."""
 
 
 def _keys(sizes: Sequence[Any]) -> tuple[Any, ...]:
@@ -49,7 +54,7 @@ def _keys(sizes: Sequence[Any]) -> tuple[Any, ...]:
 
 @dataclass(frozen=True)
 class Order:
-    """The rows of ``parent`` (None for the base rows) as a grid, sliced or permuted."""
+    """The rows of ``parent`` (None for the base rows) as a grid, sliced, permuted or picked."""
 
     parent: Order | None
     grid: tuple[Any, ...] = field(compare=False)
@@ -61,6 +66,8 @@ class Order:
     """Axis, start and step of a slice."""
     axes: tuple[int, ...] = ()
     """A permutation."""
+    picks: Node | None = None
+    """A list of the rows that remain."""
 
     def slice_arguments(self) -> tuple[Any, ...]:
         assert self.cut is not None
@@ -78,6 +85,10 @@ def sliced(
     return Order(parent, tuple(grid), result, key, cut=(axis, start, step))
 
 
+def picked(parent: Order | None, count: Any, picks: Node) -> Order:
+    return Order(parent, (count,), shape(picks), _keys([count]), picks=picks)
+
+
 def permuted(parent: Order | None, grid: Sequence[Any], axes: Sequence[int]) -> Order | None:
     if parent is not None and parent.axes and same_size(parent.result, grid):
         grid, axes = parent.grid, [parent.axes[axis] for axis in axes]
@@ -90,7 +101,7 @@ def permuted(parent: Order | None, grid: Sequence[Any], axes: Sequence[int]) -> 
 
 def is_partial(order: Order | None) -> bool:
     """Whether some base rows are missing."""
-    return order is not None and (order.cut is not None or is_partial(order.parent))
+    return order is not None and (not order.axes or is_partial(order.parent))
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,8 @@ def chunk_rule(node: Node, splits: Mapping[Node, int]) -> Split | Refuse | None:
         return None
     if written(node):
         return Refuse(f"{node.target} writes to its input")
+    if node.target is aten.view.dtype and same_size(shape(node), shape(node.all_input_nodes[0])):
+        return pointwise(node, splits)
     # max and min are pointwise with a second tensor, and reductions without.
     if is_pointwise(node) or node.target in (aten.max.other, aten.min.other):
         return pointwise(node, splits)

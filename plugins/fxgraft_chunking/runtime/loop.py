@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from fxgraft_chunking.runtime.joins import join
 from fxgraft_chunking.runtime.matmuls import write_product
 from fxgraft_chunking.runtime.program import Program, Result, loads, run_step
 from fxgraft_chunking.runtime.rounding import Accumulator, round_into
@@ -107,6 +108,8 @@ def _inputs(program: Program, tensors: Sequence[Tensor], chunk: Chunk) -> dict[i
             values[index] = tensors[step.args[0]]
         elif step.op == "block":
             table, *picks = (tensors[position] for position in step.args)
+            if not len(table):  # a mask has left no row, and any value will do
+                table = table.new_zeros((1, *table.shape[1:]))
             values[index] = _take(table, _take(picks[0], chunk) if picks else chunk).contiguous()
     return values
 
@@ -159,7 +162,7 @@ class _Run:
             if spec.step in stages.tails and not spec.is_residual:
                 self._run_tail(spec, out, residuals.get(spec.step), values, is_first)
             elif spec.step in stages.column_sums:
-                _join(spec, out, run_step(self._steps[spec.step], values, rows, ()), is_first)
+                join(spec.join, out, run_step(self._steps[spec.step], values, rows, ()), is_first)
         for (spec, result), (_, out) in zip(self._results, results):
             if isinstance(chunk, Tensor) and spec.join == "rows":
                 result.index_copy_(0, chunk, out)
@@ -187,7 +190,7 @@ class _Run:
         for strip in _runs(len(blocks[0]), self._strip):
             partials = self._variant.run_kernel([block[strip] for block in blocks], fixed)
             for (spec, total), partial in zip(totals, partials):
-                _join(spec, total, partial, is_first and strip.start == 0)
+                join(spec.join, total, partial, is_first and strip.start == 0)
         for feed in stages.feeds:
             values[feed] = buffers[stages.overwrites.get(feed, feed)].view(stages.shape_of(feed))
 
@@ -217,12 +220,3 @@ class _Run:
                 self._operands(read, values)
                 values[read] = run_step(self._steps[read], values, None, self._sizes)
         return [values[read] for read in self._steps[step].reads()]
-
-
-def _join(spec: Result, total: Tensor, partial: Tensor, is_first: bool) -> None:
-    if is_first:
-        total.copy_(partial)
-    elif spec.join == "sum":
-        total.add_(partial)
-    else:
-        (torch.maximum if spec.join == "amax" else torch.minimum)(total, partial, out=total)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from fxgraft.inductor.gradients import is_zero_gradient
+from fxgraft_chunking.runtime.joins import partial_softmax
 from fxgraft_chunking.runtime.loop import allocate_results, run_loop
 from fxgraft_chunking.runtime.program import loads, without_gradients
 
@@ -98,6 +99,12 @@ live_rows = _define(
     "live_rows(Tensor counts) -> (Tensor, Tensor)",
     _live_rows,
     _allocate_live_rows,
+    torch.Tag.flexible_layout,
+)
+max_and_sum = _define(
+    "max_and_sum(Tensor scores, int[] dims) -> Tensor",
+    partial_softmax,
+    partial_softmax,
     torch.Tag.flexible_layout,
 )
 keep = _define("keep(Tensor tensor) -> Tensor", _keep, _keep, torch.Tag.flexible_layout)

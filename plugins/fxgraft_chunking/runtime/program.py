@@ -12,6 +12,7 @@ from typing import Any, Literal
 import torch
 
 from fxgraft.graph import decode, encode
+from fxgraft_chunking.runtime.joins import partial_softmax
 
 VERSION = 3
 LEFT_TRANSPOSED = "left_transposed_mm"
@@ -63,7 +64,7 @@ class Step:
 @dataclass
 class Result:
     step: int
-    join: Literal["rows", "sum", "amax", "amin"]
+    join: Literal["rows", "sum", "amax", "amin", "logsumexp"]
     shape: list[Any]
     """For "rows", without the first dimension."""
     dtype: torch.dtype
@@ -126,7 +127,8 @@ def op_name(target: Any) -> str:
 
 @functools.cache
 def op_named(name: str) -> Any:
-    own = {"getitem": operator.getitem, LEFT_TRANSPOSED: lambda a, b: a.T @ b}
+    own: dict[str, Any] = {"getitem": operator.getitem, LEFT_TRANSPOSED: lambda a, b: a.T @ b}
+    own["fxgraft_chunking.max_and_sum.default"] = partial_softmax  # so that Inductor can fuse it
     return own.get(name) or operator.attrgetter(name)(torch.ops)
 
 

@@ -116,6 +116,14 @@ class Stages:
         """What one row takes in all the buffers."""
         return sum(self.stride(step) * self.examples[step].element_size() for step in self.buffers)
 
+    def matmul_bytes(self) -> int:
+        """What the operands and the results of matmuls inside the kernel take, for the examples."""
+        steps, stored = self._program.steps, set()
+        for index in (i for i in self._kernel_steps if steps[i].op in _MATMULS):
+            stored |= {index, *steps[index].reads()}.intersection(self._kernel_steps)
+        examples = (self.examples[index].untyped_storage() for index in stored)
+        return sum({storage._cdata: storage.nbytes() for storage in examples}.values())
+
     def strip_rows(self) -> int | None:
         """On a CPU the kernel takes this many rows at a time, so its temporaries stay in cache."""
         if not self.on_cpu or any(

@@ -1,0 +1,113 @@
+"""Memory against time under ``budget.peak``, beside Inductor's own ways to save memory.
+
+python benchmarks/budget.py llama             the four budgets, and the peers
+python benchmarks/budget.py vit resnet t5     40% of Inductor's peak
+python benchmarks/budget.py planning          the time to plan 80 layers
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import copy
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._functorch import config
+
+import fxgraft
+from fxgraft.measure import MIB, best_times, peak_memory
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from cases.trained_models import MODELS
+
+Step = Callable[[], None]
+
+
+def compiled(model: Any, batch: dict[str, Any], share: float = 1.0, **how: Any) -> Step:
+    """A step that has run once. ``share`` is torch's ``activation_memory_budget``."""
+
+    def loss() -> torch.Tensor:
+        return model(**batch).loss
+
+    loss.__code__ = loss.__code__.replace()  # Dynamo keeps its compiles on the code
+    run = torch.compile(loss, **how)
+
+    def step() -> None:
+        run().backward()
+        model.zero_grad()
+
+    with config.patch(activation_memory_budget=share):
+        step()
+    return step
+
+
+def budget(peak: str) -> dict[str, Any]:
+    return {"backend": "fxgraft", "options": {"budget.peak": peak, "on_error": "raise"}}
+
+
+def compare(name: str, rounds: int) -> None:
+    model, batch = MODELS[name]()
+    steps = {"Inductor": compiled(model.train(), batch)}
+    if name == "llama":
+        checkpointed = copy.deepcopy(model)
+        checkpointed.gradient_checkpointing_enable()
+        steps["activation_memory_budget=0.2"] = compiled(model, batch, 0.2)
+        steps["gradient_checkpointing_enable()"] = compiled(checkpointed, batch)
+        steps["fxgraft"] = compiled(model, batch, backend="fxgraft")
+    for peak in ["520MiB", "330MiB", "200MiB", "140MiB"] if name == "llama" else ["40%"]:
+        steps[f"budget {peak}"] = compiled(model, batch, **budget(peak))
+    peaks = {label: peak_memory(step) for label, step in steps.items()}
+    times = best_times(steps, rounds)
+    print(f"\n{name:34}{'MiB':>8}{'share':>8}{'time':>8}   Inductor: {times['Inductor']:.2f} s")
+    for label in steps:
+        share, ratio = peaks[label] / peaks["Inductor"], times[label] / times["Inductor"]
+        print(f"{label:34}{peaks[label] / MIB:8.0f}{share:8.2f}{ratio:8.2f}", flush=True)
+
+
+class Planned(BaseException):
+    """Ends a compile once its plan is made."""
+
+
+def planning(peak: str) -> None:
+    """From the budget's first pass to its last, with the offers and the chunking of the loss."""
+    model, batch = MODELS["llama"](layers=80)
+    marks = []
+
+    def start(gm: Any, ctx: Any) -> None:
+        marks.append(time.perf_counter())
+
+    def stop(gm: Any, ctx: Any) -> None:
+        print(
+            f"80 layers, {len(gm.graph.nodes)} nodes, {peak}: {time.perf_counter() - marks[0]:.1f} s"
+        )
+        raise Planned
+
+    class Timer:
+        @fxgraft.hookimpl
+        def graph_passes(self) -> list[fxgraft.Pass]:
+            return [
+                fxgraft.Pass("start", start, "joint", before=("budget",), after=("remat_policy",)),
+                fxgraft.Pass("stop", stop, "joint", after=("budget",)),
+            ]
+
+    with contextlib.suppress(Planned):
+        compiled(
+            model, batch, backend="fxgraft", options={"budget.peak": peak, "plugins": [Timer()]}
+        )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("cases", nargs="+", choices=[*MODELS, "planning"])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--peak", default="25%", help="for planning")
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    for case in arguments.cases:
+        torch.manual_seed(0)
+        planning(arguments.peak) if case == "planning" else compare(case, arguments.rounds)

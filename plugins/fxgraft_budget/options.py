@@ -1,0 +1,28 @@
+"""The plugin's options."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+
+import fxgraft
+
+
+@dataclass(frozen=True)
+class Options:
+    peak: fxgraft.Bytes | str = field(
+        default="min",
+        metadata={"help": "the most that a step allocates: a size, a share of Inductor's, or min"},
+    )
+
+    def __post_init__(self) -> None:
+        if self.peak == 0 or (isinstance(self.peak, str) and self.share is None):
+            raise ValueError("expected a size such as '6GiB', a share such as '40%', or 'min'.")
+
+    @property
+    def share(self) -> float | None:
+        """Of Inductor's peak. It is 0 for "min", and None for a size."""
+        if self.peak == "min":
+            return 0.0
+        percent = re.fullmatch(r"\s*(\d+\.?\d*)\s*%\s*", str(self.peak))
+        return float(percent[1]) / 100 or None if percent else None

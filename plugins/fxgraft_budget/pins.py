@@ -1,0 +1,115 @@
+"""Holds Inductor to the plan: it stores what the plan stores, and keeps its kernels in order."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+import fxgraft
+from fxgraft.graph import (
+    Effect,
+    Kernel,
+    arrange,
+    closure,
+    effect_of,
+    is_call,
+    is_tensor,
+    is_view,
+    kernels_of,
+    ordering_edges,
+    views_of,
+)
+from fxgraft.inductor import fences
+from fxgraft_budget.step import is_remade
+
+
+def put_in_order(gm: GraphModule, ctx: fxgraft.Context) -> bool:
+    """Runs before Inductor's own rewrites."""
+    if ctx.phase == "backward":
+        _sink_copies(gm)
+    _remake(gm.graph)
+    _keep_matmuls(gm.graph)
+    ctx.remark("applied", "put the kernels in the planned order")
+    return True
+
+
+def pin(gm: GraphModule, ctx: fxgraft.Context) -> bool:
+    """With a fence before each library call, only neighbours fuse, and nothing is hoisted."""
+    starts: list[Node] = []
+    earlier: set[Node] = set()
+    present: set[Node] = set()
+    copies: dict[Node, Node] = {}
+    for kernel in kernels_of(gm.graph):
+        node = kernel.node
+        if kernel.is_generated:
+            # Inductor might store what kernels on both sides of a fence inline.
+            _compute_again(node, kernel.inlined, earlier, copies)
+            present.update(n for n in kernel.inlined if is_tensor(n) and not is_view(n))
+            if kernel.makes and is_tensor(node):
+                fences.materialize(node)
+        elif (
+            is_call(node)
+            and kernel.makes
+            and not effect_of(node) & (Effect.COMMUNICATES | Effect.WAITS)
+        ):
+            starts.append(node)
+            earlier |= present
+            present, copies = set(), {}
+    fences.insert_fences(gm.graph, starts)
+    fences.free_early(gm.graph)
+    gm.graph.eliminate_dead_code()
+    ctx.remark("applied", f"pinned the planned order with {len(starts)} fences")
+    return True
+
+
+def _sink_copies(gm: GraphModule) -> None:
+    """Recompute a value for the first kernel that reads it, and not for a node that is fused."""
+    graph, edges = gm.graph, ordering_edges(gm)
+    kernels = [kernel.node for kernel in kernels_of(graph)]
+    anchors = {node for node in kernels if "recompute" not in node.meta or not node.users}
+    placed = dict.fromkeys(
+        node for node in graph.nodes if not is_call(node) and node.op != "output"
+    )
+
+    def missing(node: Node) -> list[Node]:
+        return [n for n in (*node.all_input_nodes, *edges.get(node, ())) if n not in placed]
+
+    for node in graph.nodes:
+        if node not in placed and (node in anchors or not node.users):
+            placed |= dict.fromkeys(sorted(closure([node], missing)))
+    arrange(graph, list(placed))
+
+
+def _remake(graph: Graph) -> None:
+    remade: dict[object, Kernel] = {}
+    for kernel in kernels_of(graph):
+        for source in [remade[buffer] for buffer in kernel.reads if buffer in remade]:
+            own = [source.node, *source.inlined]
+            _compute_again(kernel.node, [*own, *kernel.inlined], own, {})
+        if is_remade(kernel):
+            remade |= dict.fromkeys(kernel.makes, kernel)
+    graph.eliminate_dead_code()
+
+
+def _keep_matmuls(graph: Graph) -> None:
+    """Inductor would merge a matmul into a later sum, and so keep its operands alive until then."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.mm.default):
+        users = (user for view in views_of(node) for user in view.users)
+        if any(user.target is torch.ops.aten.add.Tensor for user in users):
+            fences.materialize(node)
+
+
+def _compute_again(
+    reader: Node, inlined: Collection[Node], stale: Collection[Node], copies: dict[Node, Node]
+) -> None:
+    """Give ``reader`` its own copy of each ``stale`` node, and of what it inlines of those."""
+    graph = reader.graph
+    with graph.inserting_before(reader):
+        for node in sorted(set(inlined)):
+            reads_a_copy = not copies.keys().isdisjoint(node.all_input_nodes)
+            if node not in copies and (reads_a_copy or node in stale):
+                copies[node] = graph.node_copy(node, lambda source: copies.get(source, source))
+    for source in filter(copies.__contains__, reader.all_input_nodes):
+        reader.replace_input_with(source, copies[source])

@@ -1,0 +1,198 @@
+"""Finds a ladder of plans, each slower and smaller than the one before.
+
+It looks at the kernel where memory peaks, takes the moves that free the most there for their time,
+and simulates again. The ladder does not depend on the budget, which only says where to stop. So a
+lower budget never gets a larger plan.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from torch.fx import Node
+
+import fxgraft
+from fxgraft.graph import closure
+from fxgraft_budget.step import Choice, Run, Step
+
+_RUNG = 0.03
+"""The least share by which a plan is smaller than the one before. The model's error varies less."""
+_LAST_RUNG = 0.01
+_PATIENCE = 16
+"""It gives up after this many simulations in a row that do not lower the peak."""
+_MOST_STARTS, _MOST_UNDONE = 24, 8
+_LONGEST_CHAIN = 48
+_FREE = 1e-12
+
+
+@dataclass(frozen=True)
+class Move:
+    key: tuple[str, int]
+    frees: int
+    """At the present peak."""
+    seconds: float
+    kernels: frozenset[int] = frozenset()
+    edit: fxgraft.Offer | None = None
+    buffers: frozenset[int] = frozenset()
+    """Those whose lives it changes or counts on. Moves that share one are not taken together."""
+
+
+class Search:
+    def __init__(self, step: Step, offers: Sequence[fxgraft.Offer]) -> None:
+        self.step = step
+        self.recomputations: dict[Node, fxgraft.Offer] = {}
+        for offer in sorted(offers, key=lambda offer: -offer.seconds):
+            if offer.kind == "recompute":
+                self.recomputations |= dict.fromkeys(offer.values, offer)
+        self._edits = [offer for offer in offers if offer.kind != "recompute"]
+        self._buffers = {id(o): frozenset(step.buffers_of(o.values)) for o in self._edits}
+        self._seconds: dict[int, float] = {}
+        """For each kernel that can be recomputed."""
+        for index, kernel in enumerate(step.kernels):
+            members = [kernel.node, *kernel.inlined]
+            if not kernel.is_backward and all(n in self.recomputations for n in members):
+                self._seconds[index] = max(self.recomputations[n].seconds for n in members)
+
+    def seconds(self, run: Run) -> float:
+        """What the plan adds to the time of a step."""
+        chosen = run.choice.recomputed - self.step.given
+        return sum(map(self._seconds.__getitem__, chosen)) + sum(
+            o.seconds for o in run.choice.edits
+        )
+
+    def ladder(self) -> Iterator[Run]:
+        """Offers that cost nothing are in every plan."""
+        free = [Move(("free", 0), 0, 0, edit=offer) for offer in self._edits if not offer.seconds]
+        rung = lowest = self.step.run(self._with(Choice(self.step.given), free))
+        yield rung
+        starts: Iterator[tuple[Run, set[int]]] = iter([(lowest, set())])
+        for _ in range(_MOST_STARTS):
+            if (start := next(starts, None)) is None:
+                break
+            before = lowest
+            for run in self._descend(*start):
+                if _height(run) < _height(lowest):
+                    lowest = run
+                if run.peak <= rung.peak * (1 - _RUNG):
+                    yield (rung := run)
+            if lowest is not before or not start[1]:
+                starts = self._undoing(lowest, start[1])
+        if lowest.peak <= rung.peak * (1 - _LAST_RUNG):
+            yield lowest
+
+    def _descend(self, run: Run, kept: set[int]) -> Iterator[Run]:
+        """Takes moves while they help. It recomputes none of the kernels in ``kept``."""
+        banned: set[tuple[str, int]] = set()
+        idle, most = 0, len(self.step.kernels)
+        yield run
+        while idle < _PATIENCE and (moves := self._batch(run, kept, banned)[:most]):
+            after, idle = self.step.run(self._with(run.choice, moves)), idle + 1
+            if _height(after) < _height(run):
+                if after.peak < run.peak:
+                    idle, banned = 0, set()
+                run, most = after, 2 * most
+                yield run
+            elif len(moves) > 1:
+                most = len(moves) // 2
+            else:
+                banned.add(moves[0].key)
+
+    def _undoing(self, run: Run, kept: set[int]) -> Iterator[tuple[Run, set[int]]]:
+        """A long chain of copies is alive all at once. Saving one of its links cuts it in two."""
+        step, count = self.step, len(self.step.buffers)
+        copies = [b for b in run.first if b >= count and run.is_alive(b, run.slot)]
+        copies.sort(key=lambda buffer: (-run.sizes[buffer], -run.first[buffer]))
+        makers = dict.fromkeys(step.maker[buffer - count] for buffer in copies)
+        for kernel in [k for k in makers if k in run.choice.recomputed - step.given][:_MOST_UNDONE]:
+            choice = replace(run.choice, recomputed=run.choice.recomputed - {kernel})
+            yield step.run(choice), kept | {kernel}
+
+    def _batch(self, run: Run, kept: set[int], banned: set[tuple[str, int]]) -> list[Move]:
+        """The best moves, until they would go half the way to the next rung."""
+        moves = [*self._recomputing(run), *self._editing(run)]
+        moves = [move for move in moves if move.frees > 0 and move.key not in banned]
+        moves = [move for move in moves if kept.isdisjoint(move.kernels)]
+        moves.sort(key=lambda move: -move.frees / max(move.seconds, _FREE))
+        batch: list[Move] = []
+        touched: set[int] = set()
+        missing = run.peak * _RUNG / 2
+        for move in moves:
+            if missing > 0 and touched.isdisjoint(move.buffers):
+                batch.append(move)
+                touched |= move.buffers
+                missing -= move.frees
+        return batch
+
+    def _recomputing(self, run: Run) -> Iterator[Move]:
+        """For each kernel whose results wait at the peak: it alone, and it with its ancestors."""
+        step, slot = self.step, run.slot
+        edited = {b for offer in run.choice.edits for b in self._buffers[id(offer)]}
+        for kernel in self._seconds:
+            makes = step.makes[kernel]
+            frees = sum(run.sizes[b] for b in makes if run.is_waiting(b, slot))
+            if not frees or kernel in run.choice.recomputed or not edited.isdisjoint(makes):
+                continue
+            for name, kernels in (("alone", {kernel}), ("chain", self._chain(run, kernel))):
+                if name == "chain" and len(kernels) == 1:
+                    continue
+                read = {b for k in kernels for b in step.reads[k] if step.maker[b] not in kernels}
+                kept = sum(run.sizes[b] for b in read if not self._is_at_hand(run, b))
+                seconds = sum(map(self._seconds.__getitem__, kernels))
+                buffers = frozenset((*makes, *read))
+                yield Move((name, kernel), frees - kept, seconds, frozenset(kernels), None, buffers)
+
+    def _is_at_hand(self, run: Run, buffer: int) -> bool:
+        """Whether the backward can read it with no more memory at the peak."""
+        if self.step.maker[buffer] in run.choice.recomputed:
+            return buffer + len(self.step.buffers) in run.first
+        return run.last[buffer] >= run.slot
+
+    def _chain(self, run: Run, kernel: int) -> set[int]:
+        step, budget = self.step, iter(range(_LONGEST_CHAIN))
+
+        def sources(reader: int) -> Iterator[int]:
+            for buffer in step.reads[reader] if next(budget, None) is not None else ():
+                if step.maker[buffer] in self._seconds and not self._is_at_hand(run, buffer):
+                    yield step.maker[buffer]
+
+        return set(closure([kernel], sources))
+
+    def _editing(self, run: Run) -> Iterator[Move]:
+        step, slot, count = self.step, run.slot, len(self.step.buffers)
+        chosen = {b: offer for offer in run.choice.edits for b in self._buffers[id(offer)]}
+        for index, offer in enumerate(self._edits):
+            buffers = self._buffers[id(offer)]
+            rivals = list({id(chosen[b]): chosen[b] for b in buffers if b in chosen}.values())
+            if any(rival is offer for rival in rivals):
+                continue
+            seconds = offer.seconds - sum(rival.seconds for rival in rivals)
+            if offer.kind == "compress":
+                is_waiting = any(run.is_waiting(buffer, slot) for buffer in buffers)
+                frees = offer.frees * (is_waiting and not rivals)
+            else:
+                both = (b for buffer in buffers for b in (buffer, buffer + count))
+                frees = sum(run.sizes[b] for b in both if run.is_alive(b, slot))
+                kernel = run.kernels[slot]
+                if not buffers.isdisjoint(step.reads[kernel] + step.makes[kernel]):
+                    frees += max((rival.scratch for rival in rivals), default=0) - offer.scratch
+                repeated = step.forward_makers(buffers) & run.choice.recomputed
+                seconds -= sum(self._seconds.get(kernel, 0) for kernel in repeated)
+            yield Move(("edit", index), frees, seconds, edit=offer, buffers=buffers)
+
+    def _with(self, choice: Choice, moves: Sequence[Move]) -> Choice:
+        """A new edit takes the place of what was chosen for the same values."""
+        recomputed, edits = set(choice.recomputed), list(choice.edits)
+        for move in moves:
+            recomputed |= move.kernels
+            if move.edit is not None:
+                buffers = self._buffers[id(move.edit)]
+                edits = [o for o in edits if buffers.isdisjoint(self._buffers[id(o)])]
+                edits.append(move.edit)
+                recomputed -= self.step.forward_makers(buffers) - self.step.given
+        return Choice(frozenset(recomputed), tuple(edits))
+
+
+def _height(run: Run) -> tuple[int, int]:
+    """Where several kernels reach the peak, lowering one of them is progress."""
+    return run.peak, run.live.count(run.peak)

@@ -1,0 +1,176 @@
+"""Offers a memory budget the tiling of each wide tensor, in chunks of several sizes.
+
+An offer's bytes are those of a loop that was really written. Layers that are alike share one such
+trial, so that a deep model takes no longer to price than a shallow one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from torch.fx import GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+import fxgraft
+from fxgraft.graph import (
+    BadGraph,
+    device_of,
+    effect_of,
+    guess_size,
+    is_backward,
+    is_tangent,
+    nbytes,
+    nominal_rates,
+    packet,
+    seconds,
+    shape,
+    views_of,
+)
+from fxgraft_chunking import estimates, remarks
+from fxgraft_chunking.chunk_pass import report
+from fxgraft_chunking.declined import Declined
+from fxgraft_chunking.emit.loops import Written, write_loops
+from fxgraft_chunking.emit.splice import Splicer
+from fxgraft_chunking.fitting import fit, write
+from fxgraft_chunking.plan.excerpt import wide_values
+from fxgraft_chunking.plan.planner import Planner
+from fxgraft_chunking.plan.seeds import broadcast_matrices, candidates, ends_in_loss, split_dims
+from fxgraft_chunking.plan.sizing import aligned_rows, is_large
+from fxgraft_chunking.rules.families import IMMOVABLE, MATMULS, aten
+
+_SMALLEST = 1 << 20
+"""A smaller tensor is not worth a loop."""
+_FEWEST_ROWS = 16
+_SECONDS_PER_CHUNK = 2e-4
+_SAVE = (CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE)
+_BY_COLUMNS: dict[str, Any] = {"dim": 1, "must_recompute": "its chunks are columns"}
+
+
+def tilings(gm: GraphModule, ctx: fxgraft.Context) -> list[fxgraft.Offer]:
+    seeds = [*candidates(gm.graph), *broadcast_matrices(gm.graph)]
+    tiler, offers = _Tiler(gm, ctx), []
+    covered: set[Node] = set()
+    for seed in seeds:
+        if seed not in covered and nbytes(seed) >= _SMALLEST:
+            wide = wide_values(seed)
+            covered.update(wide)
+            is_loss = packet(seed) in MATMULS and ends_in_loss(seed, ctx.phase != "joint")
+            offers += (is_loss and [*tiler.of_loss(seed, wide)]) or tiler.of_activation(seed, wide)
+    return offers
+
+
+class _Tiler:
+    def __init__(self, gm: GraphModule, ctx: fxgraft.Context) -> None:
+        self._gm, self._ctx = gm, ctx
+        self._planner = Planner(gm.graph, ctx, ctx.options)
+        self._trials: dict[Any, Written | None] = {}
+
+    def of_loss(self, seed: Node, wide: Collection[Node]) -> Iterator[fxgraft.Offer]:
+        """Chunks of rows, and chunks of the vocabulary, which need no fp32 weight gradient."""
+        values = [node for node in wide if not _is_returned(node)]
+        tangents = [*filter(is_tangent, self._gm.graph.find_nodes(op="placeholder"))]
+        if not values:
+            return
+        for how in [{}, _BY_COLUMNS] if split_dims(seed)[-1:] == [1] else [{}]:
+            try:
+                found = write(seed, self._planner, self._ctx, **how)
+            except (Declined, BadGraph):
+                continue
+            spared = {tangent.name for tangent in found.spared}
+            freed = [*values, *(tangent for tangent in tangents if tangent.name in spared)]
+            repeats = len(found.plan.running_loops) - 1
+            apply = partial(self._chunk_loss, seed, how)
+            rows = guess_size(found.plan.region.rows)
+            yield from _ladder(seed, freed, found.written, rows, repeats, apply)
+        if is_large(seed, self._ctx.options):
+            with contextlib.suppress(Declined, BadGraph):
+                found = fit(seed, self._planner, self._ctx)
+                spared = {tangent.name for tangent in found.spared}
+                freed = [*values, *(tangent for tangent in tangents if tangent.name in spared)]
+                scratch = _scratch(found.written, guess_size(found.plan.chunk_rows))
+                # The plugin's own pass will do this in any case.
+                yield fxgraft.Offer("tile", freed, found.saving, 0, lambda: None, scratch)
+
+    def _chunk_loss(self, seed: Node, how: dict[str, Any], chunk_rows: int) -> None:
+        before = estimates.peak(list(self._gm.graph.nodes))
+        found, splicer = write(seed, self._planner, self._ctx, **how), Splicer(self._gm.graph)
+        found.plan.chunk_rows = chunk_rows
+        found.written.set_chunk_rows(chunk_rows)
+        found.peaks()
+        splicer.splice(found.plan.excerpt, found.written.calls)
+        splicer.finish()
+        report(self._gm, self._ctx, [found], before, {seed: 0})
+
+    def of_activation(self, seed: Node, wide: Collection[Node]) -> list[fxgraft.Offer]:
+        if any(_is_returned(n) or effect_of(n) & IMMOVABLE or _is_saved(n) for n in wide):
+            return []
+        rank, offers = len(shape(seed)), []
+        # A batch is split first: its matrices keep their sizes, and need no sum over the chunks.
+        for dim in [0, 1] if packet(seed) is aten.bmm else [rank - 2]:
+            kind = (dim, *sorted((str(n.target), str(n.meta.get("val"))) for n in wide))
+            kind += tuple(sorted(str(user.target) for node in wide for user in node.users))
+            if kind not in self._trials:
+                try:
+                    self._trials[kind] = write_loops(
+                        self._planner.tile(seed, dim), self._ctx, False
+                    )
+                except (Declined, BadGraph):
+                    self._trials[kind] = None
+            if written := self._trials[kind]:
+                apply, rows = partial(self._tile, seed, dim), guess_size(shape(seed)[dim])
+                fewest = _FEWEST_ROWS if dim == rank - 2 else 1
+                repeats = len(written.loops) - 1
+                found = _ladder(seed, list(wide), written, rows, repeats, apply, fewest)
+                offers += [o for o in found if all(o.scratch < other.scratch for other in offers)]
+        return offers
+
+    def _tile(self, seed: Node, dim: int, chunk_rows: int) -> None:
+        plan, splicer = self._planner.tile(seed, dim), Splicer(self._gm.graph)
+        written = write_loops(plan, self._ctx, may_skip=False)
+        written.set_chunk_rows(chunk_rows)
+        for call, scratch in written.loops.items():
+            call.meta["scratch_bytes"] = scratch.bytes(chunk_rows)
+        remarks.tiled(self._ctx, seed, dim, chunk_rows)
+        splicer.splice(plan.excerpt, written.calls)
+        splicer.keep_old_values(is_backward)
+
+
+def _ladder(
+    seed: Node,
+    values: Sequence[Node],
+    written: Written,
+    rows: int,
+    repeats: int,
+    apply: Callable[[int], None],
+    fewest: int = _FEWEST_ROWS,
+) -> Iterator[fxgraft.Offer]:
+    """Ever smaller chunks. Each chunk reads the weights again, and adds to their gradient."""
+    again = repeats * seconds([node for node in values if not is_backward(node)])
+    weights = nbytes(seed.all_input_nodes[-1]) if packet(seed) in MATMULS and fewest > 1 else 0
+    per_chunk = _SECONDS_PER_CHUNK + 4 * weights / nominal_rates(device_of([seed]))[1]
+    chunks = 4
+    while (chunk_rows := aligned_rows(seed, -(-rows // chunks))) >= fewest and chunks <= rows:
+        scratch, cost = _scratch(written, chunk_rows), again + chunks * per_chunk
+        frees = max(0, nbytes(seed) - scratch)
+        yield fxgraft.Offer("tile", values, frees, cost, partial(apply, chunk_rows), scratch)
+        chunks *= 2
+
+
+def _scratch(written: Written, chunk_rows: int) -> int:
+    """The graph makes a loop's results one after another, and the loop holds them all at once."""
+    return max(
+        scratch.bytes(chunk_rows) + nbytes(call) - max(map(nbytes, call.users))
+        for call, scratch in written.loops.items()
+    )
+
+
+def _is_returned(node: Node) -> bool:
+    return any(user.op == "output" for view in views_of(node) for user in view.users)
+
+
+def _is_saved(node: Node) -> bool:
+    """Whether the user's policy saves it."""
+    return node.meta.get("recompute") in _SAVE
