@@ -82,9 +82,7 @@ def planning(peak: str) -> None:
         marks.append(time.perf_counter())
 
     def stop(gm: Any, ctx: Any) -> None:
-        print(
-            f"80 layers, {len(gm.graph.nodes)} nodes, {peak}: {time.perf_counter() - marks[0]:.1f} s"
-        )
+        print(f"{len(gm.graph.nodes)} nodes, {peak}: {time.perf_counter() - marks[0]:.1f} s")
         raise Planned
 
     class Timer:

@@ -19,8 +19,8 @@ from fxgraft_budget.duplicates import merge_duplicates
 from fxgraft_budget.planning import Round
 from fxgraft_budget.step import Run
 
-_MARGIN = 1.01
-"""For the small tensors that the model does not know."""
+_MARGIN = 1.02
+"""For the tensors that the model does not know."""
 _MOST_ROUNDS = 4
 
 

@@ -24,6 +24,8 @@ from fxgraft.graph import (
 from fxgraft.inductor import fences
 from fxgraft_budget.step import is_remade
 
+_RESHAPES = (torch.ops.aten.view.default, torch.ops.aten.reshape.default)
+
 
 def put_in_order(gm: GraphModule, ctx: fxgraft.Context) -> bool:
     """Runs before Inductor's own rewrites."""
@@ -37,6 +39,7 @@ def put_in_order(gm: GraphModule, ctx: fxgraft.Context) -> bool:
 
 def pin(gm: GraphModule, ctx: fxgraft.Context) -> bool:
     """With a fence before each library call, only neighbours fuse, and nothing is hoisted."""
+    has_convolutions = any("convolution" in str(node.target) for node in gm.graph.nodes)
     starts: list[Node] = []
     earlier: set[Node] = set()
     present: set[Node] = set()
@@ -48,7 +51,7 @@ def pin(gm: GraphModule, ctx: fxgraft.Context) -> bool:
             _compute_again(node, kernel.inlined, earlier, copies)
             present.update(n for n in kernel.inlined if is_tensor(n) and not is_view(n))
             if kernel.makes and is_tensor(node):
-                fences.materialize(node)
+                fences.materialize(_as_viewed(node) if has_convolutions else node)
         elif (
             is_call(node)
             and kernel.makes
@@ -62,6 +65,16 @@ def pin(gm: GraphModule, ctx: fxgraft.Context) -> bool:
     gm.graph.eliminate_dead_code()
     ctx.remark("applied", f"pinned the planned order with {len(starts)} fences")
     return True
+
+
+def _as_viewed(node: Node) -> Node:
+    """Near a convolution Inductor stores the channels last, and a reshape then takes a copy."""
+    while len(node.users) == 1 and (view := next(iter(node.users))).target in _RESHAPES:
+        if view.all_input_nodes != [node]:
+            break
+        node.append(view)
+        node = view
+    return node
 
 
 def _sink_copies(gm: GraphModule) -> None:

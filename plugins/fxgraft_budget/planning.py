@@ -66,6 +66,9 @@ class Round:
     def tag(self, run: Run) -> None:
         """Leave the partitioner no choice: what the backward needs is saved or recomputed."""
         step, offered = self.step, self.search.recomputations
+        inlined = {node for kernel in step.kernels for node in kernel.inlined}
+        for node in {kernel.node for kernel in step.kernels} - inlined:
+            node.meta["is_stored"] = True  # for the halves, which are modelled apart
         stored = {
             node
             for index, kernel in enumerate(step.kernels)
@@ -77,6 +80,8 @@ class Round:
         backward = dict.fromkeys(n for n in self._graph.nodes if n in late or is_backward(n))
         backward.pop(self._graph.output_node(), None)
 
+        # The forward may store a slow op's result, and the backward yet inline that op.
+        stored -= {n for k in step.kernels if k.is_backward for n in (k.node, *k.inlined)}
         stored |= {user for node in stored for user in node.users if unpacked(user)}
         backward = {node: None for node in backward if node not in stored}
 

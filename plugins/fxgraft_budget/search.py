@@ -127,10 +127,16 @@ class Search:
     def _recomputing(self, run: Run) -> Iterator[Move]:
         """For each kernel whose results wait at the peak: it alone, and it with its ancestors."""
         step, slot = self.step, run.slot
+        # A call to a library would also split the run of generated kernels that holds the peak.
+        start = slot
+        while start and step.kernels[run.kernels[start]].is_generated:
+            start -= 1
         edited = {b for offer in run.choice.edits for b in self._buffers[id(offer)]}
         for kernel in self._seconds:
             makes = step.makes[kernel]
-            frees = sum(run.sizes[b] for b in makes if run.is_waiting(b, slot))
+            frees = sum(
+                run.sizes[b] for b in makes if run.is_waiting(b, slot) or run.is_waiting(b, start)
+            )
             if not frees or kernel in run.choice.recomputed or not edited.isdisjoint(makes):
                 continue
             for name, kernels in (("alone", {kernel}), ("chain", self._chain(run, kernel))):

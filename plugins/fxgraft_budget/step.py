@@ -94,6 +94,7 @@ class Step:
         self.makes = [[number[b] for b in kernel.makes] for kernel in kernels]
         self._overwritable = [{number[b] for b in kernel.overwritable} for kernel in kernels]
         self.is_backward = [k.is_backward and k.node.op != "output" for k in kernels]
+        self._is_update = [not is_pointwise(kernel.node) for kernel in kernels]
         self._is_generated = [kernel.is_generated for kernel in kernels]
 
         # Autograd holds the gradients of the outputs until the backward returns.
@@ -225,18 +226,20 @@ class Step:
         """Generated kernels in a row may become one, so their operands are freed only after all."""
         count, sizes, last = len(self.buffers), run.sizes, run.last
         live, spent, was_generated = 0, 0, False
+        touched: set[int] = set()
         for slot, (kernel, (reads, makes)) in enumerate(zip(run.kernels, uses)):
             live += changes[slot]
             is_generated = self._is_generated[kernel]
             if is_optimistic or not (is_generated and was_generated):
-                live, spent = live - spent, 0
+                live, spent, touched = live - spent, 0, set()
             was_generated, overwritable, spare = is_generated, self._overwritable[kernel], []
             for buffer in reads:
                 if last[buffer] == slot:
                     spent += sizes[buffer]
-                    # Inductor does not always write over a tensor that was saved for the backward.
+                    # Inductor may spare a saved tensor, and one that a fused neighbour uses too.
                     is_saved = buffer in run.last_forward and buffer in run.wanted
-                    if buffer % count in overwritable and (is_optimistic or not is_saved):
+                    is_sure = not is_saved and (buffer not in touched or self._is_update[kernel])
+                    if buffer % count in overwritable and (is_sure or is_optimistic):
                         spare.append(sizes[buffer])
             for buffer in makes:
                 if sizes[buffer] in spare:
@@ -246,6 +249,7 @@ class Step:
                     live += sizes[buffer]
                 if last[buffer] == slot:
                     spent += sizes[buffer]
+            touched.update(reads, makes)
             run.live.append(live + scratch[kernel])
         run.peak = max(run.live)
         run.slot = run.live.index(run.peak)

@@ -119,7 +119,9 @@ class _Tiler:
                     )
                 except (Declined, BadGraph):
                     self._trials[kind] = None
-            if written := self._trials[kind]:
+            written = self._trials[kind]
+            # A fused projection is wide too, but all of it would leave the loop.
+            if written and 2 * nbytes(next(iter(written.loops))) <= nbytes(seed):
                 apply, rows = partial(self._tile, seed, dim), guess_size(shape(seed)[dim])
                 fewest = _FEWEST_ROWS if dim == rank - 2 else 1
                 repeats = len(written.loops) - 1

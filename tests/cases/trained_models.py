@@ -19,9 +19,9 @@ def llama(layers=8, tokens=1024, width=256, vocab=8192):
 
 def gpt2(layers=4, tokens=256, width=128, vocab=2048):
     config = hf.GPT2Config(
-        n_layer=layers, n_embd=width, n_head=4, vocab_size=vocab, n_positions=tokens
+        n_layer=layers, n_embd=width, n_head=4, vocab_size=vocab, bos_token_id=1, eos_token_id=2
     )
-    config.update({"use_cache": False, "bos_token_id": 1, "eos_token_id": 2})
+    config.update({"use_cache": False, "n_positions": tokens})
     model = hf.GPT2LMHeadModel(config)
     model.loss_type = "ForCausalLM"  # or it logs a warning, which breaks the graph
     ids = torch.randint(vocab, (8, tokens))

@@ -20,10 +20,10 @@ from fxgraft.backend.config import config_patches
 from fxgraft.backend.cuda_graphs import CudaGraphs
 from fxgraft.backend.key import cache_key
 from fxgraft.backend.ledger import Ledger
-from fxgraft.drivers.steps import mark_subgraphs
 from fxgraft.errors import FxgraftError
 from fxgraft.graph import is_tangent
 from fxgraft.graph.source import first_source
+from fxgraft.graph.subgraphs import mark_subgraphs
 from fxgraft.host.instruments import LOADING, Site
 from fxgraft.host.pipeline import Pipeline
 from fxgraft.inductor.gradients import guard_readers, spare_zeros

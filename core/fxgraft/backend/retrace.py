@@ -13,9 +13,9 @@ from torch._ops import HigherOrderOperator
 from torch.fx import GraphModule
 
 from fxgraft.backend.expansion import Expansion
-from fxgraft.drivers.steps import mark_subgraphs
 from fxgraft.graph.fakes import fake_mode_of
 from fxgraft.graph.modes import MODE, Mode
+from fxgraft.graph.subgraphs import mark_subgraphs
 from fxgraft.host.instruments import Site
 from fxgraft.host.pipeline import Pipeline
 

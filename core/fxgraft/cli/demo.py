@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--steps", type=_at_least(1), default=8, help="default: %(default)s")
     parser.add_argument("--batch", type=_at_least(1), default=4, help="default: %(default)s")
     parser.add_argument("--tokens", type=_at_least(2), default=512, help="default: %(default)s")
+    parser.add_argument("--budget", metavar="PEAK", help="a size such as 64MiB, a share, or min")
     parser.add_argument("--device", choices=("cpu", "cuda"), help="default: cuda if there is one")
 
 
@@ -37,11 +38,17 @@ def _at_least(least: int) -> Callable[[str], int]:
 
 
 class Trainer:
-    def __init__(self, model: SmallLM | HubLM, backend: str, device: str) -> None:
+    def __init__(
+        self,
+        model: SmallLM | HubLM,
+        backend: str,
+        device: str,
+        options: dict[str, str] | None = None,
+    ) -> None:
         self.losses: list[float] = []
         self.times: list[float] = []
         self._device = device
-        self._compiled = torch.compile(model, backend=backend)
+        self._compiled = torch.compile(model, backend=backend, options=options)
         self._optimizer = torch.optim.AdamW(model.parameters(), lr=model.learning_rate)
 
     def dry_run(self, ids: Tensor) -> None:
@@ -60,7 +67,8 @@ class Trainer:
 
 
 def run(args: argparse.Namespace) -> int:
-    StandardHost()  # a bad FXGRAFT_OPTIONS fails here, not after Inductor's compile
+    options = {} if args.budget is None else {"budget.peak": args.budget}
+    StandardHost(options)  # a bad option fails here, not after Inductor's compile
     device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
     if device == "cuda" and not torch.cuda.is_available():
         raise FxgraftError("torch finds no GPU. Use --device cpu.")
@@ -77,7 +85,7 @@ def run(args: argparse.Namespace) -> int:
 
     trainers = {
         "Inductor": Trainer(copy.deepcopy(model), "inductor", device),
-        "fxgraft": Trainer(model, "fxgraft", device),
+        "fxgraft": Trainer(model, "fxgraft", device, options),
     }
     peaks = {}
     with record() as report:

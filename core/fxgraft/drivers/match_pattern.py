@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from torch.fx import GraphModule, Node
 
 from fxgraft.drivers.pattern_sets import sets_of
-from fxgraft.drivers.steps import driver, is_subgraph
+from fxgraft.drivers.steps import driver
 from fxgraft.drivers.sweeps import Fault, Sets, Sweeps
 from fxgraft.errors import CompileError, OptionError, describe, suggest
 from fxgraft.graph import source_of
+from fxgraft.graph.subgraphs import is_subgraph
 from fxgraft.host.host import Host, Step
 from fxgraft.host.instruments import Rejected, Site
 from fxgraft.patterns.match import REFUSED, WRONG_DETAIL, Miss

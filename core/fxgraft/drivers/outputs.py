@@ -8,9 +8,10 @@ from typing import Any
 from torch.fx import GraphModule, Node
 
 from fxgraft.answers import Outputs, Refuse
-from fxgraft.drivers.steps import driver, is_subgraph
+from fxgraft.drivers.steps import driver
 from fxgraft.errors import PluginError
 from fxgraft.graph import closure, effect_of, is_call, source_of
+from fxgraft.graph.subgraphs import is_subgraph
 from fxgraft.host.host import Host, Step
 from fxgraft.host.instruments import Edit, Site
 

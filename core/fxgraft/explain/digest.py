@@ -78,10 +78,31 @@ def memories(graph: Mapping[str, Any]) -> list[tuple[str, Any, Any]]:
     for stage in graph["stages"]:
         before, after = stage["memory"]["before"], stage["memory"].get("after")
         if joint and stage is joint[0]:
-            found.append(("the whole step, at the joint stage", before, after or before))
+            if (peak := graph.get("peak")) and (
+                stage["phase"] != "joint" or peak["curve"].get("backward_starts")
+            ):
+                found.append(("the whole step", before, peak["curve"]))
+            else:
+                found.append(("the whole step, at the joint stage", before, after or before))
         elif stage["stage"] != "pre_grad" and after and after["peak_bytes"] != before["peak_bytes"]:
             found.append((where(stage), before, after))
     return found
+
+
+def holders(graph: Mapping[str, Any]) -> list[tuple[str, str, str, str]]:
+    """What is alive at the peak: its size, its state, its module and its line."""
+    return [
+        (size(row["bytes"]), f"{row['count']} {row['state']}", row["module"], row["source"])
+        for row in (graph.get("peak") or {}).get("holders", ())
+        if row["bytes"]
+    ]
+
+
+def partition(graph: Mapping[str, Any]) -> str:
+    amounts = (size(graph["peak"][f"{kind}_bytes"]) for kind in ("saved", "recomputed", "tiled"))
+    return "In all, {} is saved for the backward, {} is recomputed and {} is tiled.".format(
+        *amounts
+    )
 
 
 def size(count: float) -> str:

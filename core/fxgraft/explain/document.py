@@ -21,7 +21,10 @@ _STAGE |= {"memory": {"before": _CURVE, "after?": _CURVE}}
 _REMARK: dict[str, Any] = {"cached": bool, "data": dict}
 _REMARK |= dict.fromkeys(("plugin", "status", "message", "source", "stage", "phase"), str)
 _GRAPH = {"source": str, "error": str, "cached": bool, "plugins": [str]}
-_GRAPH |= {"remarks": [_REMARK], "stages": [_STAGE]}
+_HOLDER = {"state": str, "module": str, "source": str, "bytes": float, "count": int}
+_PEAK: dict[str, Any] = {"curve": _CURVE, "holders": [_HOLDER]}
+_PEAK |= dict.fromkeys(("saved_bytes", "recomputed_bytes", "tiled_bytes"), float)
+_GRAPH |= {"remarks": [_REMARK], "stages": [_STAGE], "peak?": _PEAK}
 REPORT = Format(
     "report",
     version=1,
@@ -40,6 +43,7 @@ def document_of(session: Session, command: Sequence[str], exit_code: int) -> dic
     places = {graph["source"] for graph in graphs}
     for graph in graphs:
         places |= {remark["source"] for remark in graph["remarks"]}
+        places |= {row["source"] for row in (graph["peak"] or {}).get("holders", ())}
         places |= {row[2] for _, step in passes_of(graph) for row in step["diff"]}
     content = {
         "command": list(command),
@@ -62,6 +66,7 @@ def _graph(trace: Trace) -> dict[str, Any]:
         "plugins": [plugin.name for plugin in host.plugins],
         "remarks": [dataclasses.asdict(remark) for remark in host.journal.remarks],
         "stages": trace.stages,
+        "peak": trace.peak(),
     }
 
 

@@ -92,6 +92,7 @@ def _graph(number: int, graph: Mapping[str, Any], sources: Mapping[str, str]) ->
         tag("p.error", f"The compile stopped: {graph['error']}") if graph["error"] else None,
         tag("p", digest.FROM_CACHE) if graph["cached"] else None,
         _memory(graph),
+        _holders(graph, sources),
         _remarks(graph, sources),
         _times(graph),
         _diffs(graph, sources),
@@ -110,6 +111,14 @@ def _memory(graph: Mapping[str, Any]) -> Iterator[Markup]:
         yield tag("div.scroll", memory_chart(before, after))
     if memories:
         yield tag("p.note", digest.ESTIMATE)
+
+
+def _holders(graph: Mapping[str, Any], sources: Mapping[str, str]) -> Iterator[Markup]:
+    if holders := digest.holders(graph):
+        yield tag("h3", "Alive at the peak")
+        rows = ([*cells, _source(place, sources)] for *cells, place in holders)
+        yield _table(["Size", "Tensors", "Module", "Line"], rows)
+        yield tag("p.note", digest.partition(graph))
 
 
 def _remarks(graph: Mapping[str, Any], sources: Mapping[str, str]) -> Iterator[Markup]:

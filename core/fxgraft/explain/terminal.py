@@ -56,6 +56,10 @@ def print_report(document: Mapping[str, Any]) -> None:
                 ("  Estimated peak memory", "bold"),
                 f" ({title}): {peaks[0]} before, {peaks[1]} after",
             )
+        if holders := digest.holders(graph):
+            say(("  Alive at the peak", "bold"), f"  {digest.partition(graph)}")
+        for amount, state, module, place in holders:
+            say(f"    {amount:>10}  {state:<14} {module}  ", (place, "dim"))
         if timings := digest.timings(graph):
             say(("  Time in each pass", "bold"))
         names = [t.name if t.name == t.plugin else f"{t.name} ({t.plugin})" for t in timings]

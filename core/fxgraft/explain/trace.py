@@ -12,7 +12,9 @@ from torch.fx import GraphModule
 
 from fxgraft.answers import STAGES
 from fxgraft.explain import listing, memory
-from fxgraft.graph.frozen import Freezer
+from fxgraft.graph.frozen import Freezer, Frozen
+from fxgraft.graph.subgraphs import is_subgraph
+from fxgraft.graph.values import leaves
 from fxgraft.host.host import Host
 from fxgraft.host.instruments import Edit, Instrument, Site
 from fxgraft.host.ordering import Ordered
@@ -58,6 +60,14 @@ class Trace(Instrument):
         """What stopped the compile, if anything did."""
         self.abandoned = False
         self._lines: list[listing.Line] = []
+        self._latest: dict[str, Frozen] = {}
+        """Each graph that is compiled, by its phase."""
+        self._output_names: list[str] = []
+
+    def peak(self) -> dict[str, Any] | None:
+        """What is alive at the peak of the graphs that are compiled, if any was."""
+        first = self._latest.get("forward") or self._latest.get("inference")
+        return first and memory.partitioned(first, self._latest.get("backward"), self._output_names)
 
     @contextlib.contextmanager
     def around_stage(self, site: Site, gm: GraphModule) -> Iterator[None]:
@@ -71,9 +81,14 @@ class Trace(Instrument):
             "passes": [],
         }
         self.stages.append(record)
+        is_compiled = site.stage in ("post_grad", "schedule") and not is_subgraph(gm)
+        if is_compiled and site == Site("post_grad", "forward"):
+            self._output_names = [str(output) for output in leaves(gm.graph.output_node().args)]
         yield
         if any(step["changed"] for step in record["passes"]):
-            record["memory"]["after"] = memory.curve(Freezer()(gm))
+            record["memory"]["after"] = memory.curve(graph := Freezer()(gm))
+        if is_compiled:
+            self._latest[site.phase] = graph
 
     @contextlib.contextmanager
     def around_step(self, step: Ordered, site: Site, gm: GraphModule) -> Iterator[None]:

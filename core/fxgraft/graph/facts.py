@@ -37,6 +37,12 @@ def is_tangent(node: Node) -> bool:
     return node.op == "placeholder" and str(node.target).startswith("tangents")
 
 
+def is_freed(node: Node) -> bool:
+    """Whether the value dies in this graph, as all do but the function's own inputs."""
+    is_saved = node.op == "placeholder" and not str(node.target).startswith(("primals", "arg"))
+    return is_call(node) or is_saved
+
+
 def is_spared(tangent: Node) -> bool:
     """Whether a pass expects this tangent to be zeros, which then take no memory."""
     return bool(tangent.meta.get(SPARED))

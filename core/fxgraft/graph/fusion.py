@@ -16,7 +16,7 @@ from torch.fx import Node
 
 from fxgraft.graph.aliasing import is_view
 from fxgraft.graph.calls import arguments, bare_name
-from fxgraft.graph.facts import is_backward, is_call, is_pointwise
+from fxgraft.graph.facts import is_backward, is_call, is_freed, is_pointwise
 from fxgraft.graph.partition import is_pinned
 from fxgraft.graph.sizes import guess_size, same_size
 from fxgraft.graph.traversal import closure
@@ -64,6 +64,7 @@ class Step:
         )
         self.is_generated = self.inlines or self.name in _REDUCTIONS
         self.moves_elements = self.name in _MOVES and not _is_prefix(node, self.name)
+        self.moves_elements |= self.name == "clone" and not self.bases
         for source in self.inputs:
             source.users.append(self)
 
@@ -129,7 +130,8 @@ def _fuse(steps: Sequence[Step]) -> None:
     stored: set[Step] = set()
     for step in reversed(steps):
         is_mask = any(source.name in _DRAWS and source.inlines for source in step.inputs)
-        step.is_fused = step.inlines and not (step in stored or is_mask or is_pinned(step.node))
+        is_stated = is_pinned(step.node) or step.node.meta.get("is_stored", False)
+        step.is_fused = step.inlines and not (step in stored or is_mask or is_stated)
         if not step.is_generated and (not step.bases or step in stored):
             stored.update(step.inputs)
     for step in steps:
@@ -146,7 +148,7 @@ def _store_what_holds_more(steps: Sequence[Step]) -> None:
         elif step.is_fused and len(own) and len(_readers(step)) > 1:
             step.is_fused = sum(own.values()) < _WORTH_STORING * nbytes(step.node)
         if not (step.is_fused or step.bases):
-            own = {step: nbytes(step.node)} if is_call(step.node) else {}
+            own = {step: nbytes(step.node)} if is_freed(step.node) else {}
         holds[step] = own
 
 

@@ -7,7 +7,7 @@ what an op takes while it runs.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,7 @@ from fxgraft.graph.fusion import UPDATES, Step, steps_of
 from fxgraft.graph.scratch import is_relaid, scratch_bytes
 from fxgraft.graph.sizes import guess_size
 from fxgraft.graph.traversal import closure
-from fxgraft.graph.values import is_tensor, unpacked
+from fxgraft.graph.values import is_tensor, unpacked, value
 
 Held = dict[Step, dict["Buffer", int]]
 
@@ -33,6 +33,7 @@ class Buffer:
     """Whether it exists before the first step. Any other is allocated by its first user."""
     node: Node | None = None
     """The node whose value it holds."""
+    is_scratch: bool = False
 
 
 @dataclass(eq=False)
@@ -77,22 +78,26 @@ def peak_bytes(graph: Graph, *, fusion: bool = True) -> int:
 
 
 def buffers_used(
-    graph: Graph | Sequence[Node], *, fusion: bool = True, size: Callable[[Any], int] = guess_size
+    graph: Graph | Sequence[Node],
+    *,
+    fusion: bool = True,
+    size: Callable[[Any], int] = guess_size,
+    inputs: Mapping[Node, Buffer] | None = None,
 ) -> dict[Node, list[Buffer]]:
     """For each node in order, the buffers that must be alive while it runs.
 
     Without ``fusion`` every result is stored, as in eager mode. ``size`` gives a symbolic size its
-    value.
+    value. ``inputs`` are those inputs of the graph that count, as a backward's saved tensors do.
     """
     steps = steps_of(list(graph.nodes if isinstance(graph, Graph) else graph), fusion)
-    held, read = _holdings(steps, size)
+    held, read = _holdings(steps, size, inputs or {})
     reused = _reused_in_place(steps, held, read) if fusion else {}
     used: dict[Node, list[Buffer]] = {}
     for step in steps:
         buffers = used.setdefault(step.host, [])
         buffers += (reused.get(buffer, buffer) for buffer in read[step] | held[step])
         if isinstance(scratch := step.node.meta.get("scratch_bytes"), int):
-            buffers.append(Buffer(scratch))
+            buffers.append(Buffer(scratch, node=step.node, is_scratch=True))
     return {node: list(dict.fromkeys(buffers)) for node, buffers in used.items()}
 
 
@@ -101,9 +106,15 @@ def kernels_of(graph: Graph, *, size: Callable[[Any], int] = guess_size) -> list
 
     A pass gets that from Inductor if it calls ``materialize`` on the generated kernels' nodes, and
     lets no two kernels that a library call separates share an inlined node.
+    ``meta["is_stored"]`` keeps a node from being inlined.
     """
     steps = steps_of(list(graph.nodes), fusion=True, frugal=True)
-    held, read = _holdings(steps, size, lambda node: is_call(node) or is_relaid(node))
+    relaid = filter(is_relaid, graph.find_nodes(op="placeholder"))
+    copies = {
+        node: Buffer(size(value(node).numel()) * value(node).element_size(), node=node)
+        for node in relaid
+    }
+    held, read = _holdings(steps, size, copies)
     overwritable, late, kernels = _overwritable(steps, read), set(), []
     for step in steps:
         node = step.node
@@ -124,7 +135,7 @@ def kernels_of(graph: Graph, *, size: Callable[[Any], int] = guess_size) -> list
                 makes=made,
                 overwritable=overwritable.get(step, []),
                 scratch=scratch_bytes(node, size),
-                is_generated=step.is_generated,
+                is_generated=step.is_generated or step.name in UPDATES,
                 is_backward=step in late,
             )
         )
@@ -139,7 +150,7 @@ def _is_inlined(step: Step, held: Held, read: Held) -> bool:
 
 
 def _holdings(
-    steps: Sequence[Step], size: Callable[[Any], int], is_made: Callable[[Node], bool] = is_call
+    steps: Sequence[Step], size: Callable[[Any], int], inputs: Mapping[Node, Buffer]
 ) -> tuple[Held, Held]:
     """The buffers that each step's value lives in, and those that it reads, by fake storage.
 
@@ -155,8 +166,10 @@ def _holdings(
             held[step] = read[step]
             continue
         shared = {key for base in step.bases for key in base.storages}
-        fresh = [key for key in own if key not in shared and is_made(step.node)]
+        fresh = [key for key in own if key not in shared and is_call(step.node)]
         made = {Buffer(size(own[key]), node=step.node): key for key in fresh}
+        if step.node in inputs:
+            made = dict.fromkeys([inputs[step.node]], next(iter(own)))
         kept = {buffer: key for buffer, key in read[step].items() if key in own}
         held[step] = (kept or read[step]) | made if step.bases else made
     return held, read

@@ -1,4 +1,4 @@
-"""Maps graph nodes to the line of the user's model that made them."""
+"""Maps graph nodes to the line and the module of the user's model that made them."""
 
 from __future__ import annotations
 
@@ -11,12 +11,34 @@ import torch
 from torch.fx import Node
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_VARIABLE = re.compile(r"[LG]\['args'\]\[\d+\]|[LG]\['[^']*'\]")
+_PART = re.compile(r"'([^']*)'|(\w+)")
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 
 
 def source_of(node: Node) -> str:
     """``file:line`` of the innermost frame outside torch, or an empty string."""
     return _innermost(node.meta.get("stack_trace") or "")
+
+
+def module_of(node: Node) -> str:
+    """The innermost module that made the node, named as in ``named_modules()``.
+
+    A node of the backward has that of its forward. The root's name is empty.
+    """
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
+    paths = [_dotted(path) for path, _ in (stack or {}).values()]
+    return paths[-1] if paths else ""
+
+
+@functools.lru_cache(maxsize=4096)
+def _dotted(path: str) -> str:
+    """Dynamo spells a path as code, from a local or a global variable."""
+    if not (root := _VARIABLE.search(path)):
+        return path
+    parts = _PART.findall(path[root.end() :])
+    names = (quoted or plain for quoted, plain in parts)
+    return ".".join(name for name in names if name not in ("_modules", "_orig_mod"))
 
 
 def first_source(nodes: Iterable[Node]) -> str:

@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 import fxgraft
-from fxgraft.graph import is_tangent, packet, shape, value, views_of
+from fxgraft.graph import is_tangent, nbytes, packet, shape, value, views_of
 from fxgraft.inductor.ops import auto_functionalized
 from fxgraft_chunking.declined import Declined
 from fxgraft_chunking.emit.body import Body
@@ -202,6 +202,7 @@ class _LoopWriter:
 
     def _run(self, code: Body) -> list[Node]:
         call = self._editor.call(ops.loop, *self._arguments(code).values())
+        call.meta["tiled_bytes"] = 0 if self.written.loops else nbytes(self._region.seed)
         self.written.loops[call] = scratch_of(code.builder)
         return self._items(call)
 

@@ -47,4 +47,7 @@ def scratch_of(builder: Builder) -> Scratch:
     if not stages.on_cpu:
         return Scratch(fixed, per_row, 0, 0, late)
     # Inductor's C++ stores an exponential that two passes read.
-    return Scratch(fixed, per_row, stages.strip_rows() or sys.maxsize, 4 * stages.widest(), late)
+    # Several feeds are each computed apart before any of them overwrites a head.
+    count = 1 if len(stages.feeds) < 2 else 2 + len(stages.feeds)
+    strip = stages.strip_rows() or sys.maxsize
+    return Scratch(fixed, per_row, strip, 4 * count * stages.widest(), late)

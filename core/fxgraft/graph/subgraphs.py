@@ -1,0 +1,17 @@
+"""Tells the body of a higher-order op from a whole graph. A stage runs on both."""
+
+from __future__ import annotations
+
+from torch.fx import GraphModule
+
+_SUBGRAPH = "fxgraft_subgraph"
+
+
+def mark_subgraphs(gm: GraphModule) -> None:
+    for module in gm.modules():
+        if isinstance(module, GraphModule):
+            module.meta[_SUBGRAPH] = module is not gm
+
+
+def is_subgraph(gm: GraphModule) -> bool:
+    return bool(gm.meta.get(_SUBGRAPH))
