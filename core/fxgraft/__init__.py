@@ -4,6 +4,7 @@ Importing this package discovers nothing, patches nothing and does not load Indu
 """
 
 from fxgraft.answers import Offer, Outputs, Pass, Refuse, Scale, Split
+from fxgraft.anywhere import inductor_config, transform
 from fxgraft.context import Answer, Context
 from fxgraft.errors import CompileError, FxgraftError, OptionError, PluginError, PluginWarning
 from fxgraft.hookspecs import hookimpl, hookspec
@@ -49,5 +50,7 @@ __all__ = [
     "Split",
     "hookimpl",
     "hookspec",
+    "inductor_config",
     "record",
+    "transform",
 ]

@@ -22,7 +22,8 @@ class Pass:
     """A graph pass. ``run(gm, ctx)`` edits ``gm`` and returns True if it changed it.
 
     ``before`` and ``after`` name passes of the same stage, or plugins. A name that is not
-    installed constrains nothing.
+    installed constrains nothing. A pass with a ``tolerance`` is lossy, and ``verify`` allows it
+    that mean relative error. With ``precompute``, what it computes from weights alone runs once.
     """
 
     name: str
@@ -30,6 +31,8 @@ class Pass:
     stage: Stage = "post_grad"
     before: Sequence[str] = ()
     after: Sequence[str] = ()
+    tolerance: float | None = None
+    precompute: bool = False
 
     def __post_init__(self) -> None:
         if self.stage not in STAGES:
@@ -39,8 +42,17 @@ class Pass:
             )
         if not isinstance(self.name, str) or not callable(self.run):
             raise PluginError("a pass is Pass(name, run), where run(gm, ctx) is a function")
+        check_traits(self.stage, self.tolerance, self.precompute)
         object.__setattr__(self, "before", as_names(self.before))
         object.__setattr__(self, "after", as_names(self.after))
+
+
+def check_traits(stage: str, tolerance: Any, precompute: bool) -> None:
+    """What a pass or a rule may say of itself."""
+    if tolerance is not None and not (type(tolerance) in (int, float) and 0 < tolerance < 1):
+        raise PluginError(f"tolerance is a relative error between 0 and 1, not {tolerance!r}")
+    if precompute and stage != "pre_grad":
+        raise PluginError("precompute=True needs the stage 'pre_grad', where the weights are known")
 
 
 def as_names(names: str | Sequence[str]) -> tuple[str, ...]:

@@ -10,12 +10,12 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Status = Literal["applied", "declined", "failed"]
+Status = Literal["applied", "declined", "failed", "info"]
 
 
 @dataclass(frozen=True)
 class Remark:
-    """One thing that a plugin did, declined to do, or failed at."""
+    """One thing that a plugin did, declined to do, failed at, or has to tell."""
 
     plugin: str
     status: Status

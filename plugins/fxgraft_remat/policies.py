@@ -38,6 +38,9 @@ def halves(graph: Graph, phase: str) -> tuple[list[Node], set[Node]]:
 
 def consult(gm: GraphModule, ctx: fxgraft.Context) -> bool:
     """Put the plugins' answers into the tags, where a budget and the partitioner will see them."""
+    is_planned = ctx.phase == "joint" or "budget" in ctx.compile_options["enable"]
+    if not is_planned and any(map(is_tagged, gm.graph.nodes)):
+        return False  # ``decide`` will ask
     forward, backward = halves(gm.graph, ctx.phase)
     answers: dict[Node, CheckpointPolicy | None] = {}
     for node in forward if backward else ():

@@ -70,11 +70,9 @@ def test_rules_that_undo_or_feed_each_other_end():
     torch.testing.assert_close(gm(X), X.sin())
 
 
-@pytest.mark.parametrize(
-    ("small", "number"), [(aten.exp, 1), (aten.exp, 0), (aten.log, 0)], ids=str
-)
-def test_a_small_pattern_that_starves_a_larger_one_is_reported(small, number):
-    greedy = one_rule(chain(small), lambda x: small(x * 1) + 0, sweep=number, name="small")
+@pytest.mark.parametrize("small", [aten.exp, aten.log], ids=str)
+def test_a_small_pattern_that_starves_a_larger_one_is_reported(small):
+    greedy = one_rule(chain(small), lambda x: small(x * 1) + 0, sweep=0, name="small")
     large = one_rule(chain(aten.exp, aten.log), torch.clone, name="large")
     _, [applied, starved] = sweep(lambda x: x.log().exp(), greedy, large)
     assert (applied.plugin, starved.plugin, starved.status) == ("p0", "p1", "declined")

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch._dynamo.exc import RestartAnalysis
+from torch._guards import detect_fake_mode
 from torch._inductor import compile_fx, config
 from torch.fx import Graph, GraphModule
 
@@ -22,12 +23,17 @@ from fxgraft.backend.key import cache_key
 from fxgraft.backend.ledger import Ledger
 from fxgraft.errors import FxgraftError
 from fxgraft.graph import is_tangent
+from fxgraft.graph.editor import copy_graph
 from fxgraft.graph.source import first_source
 from fxgraft.graph.subgraphs import mark_subgraphs
 from fxgraft.host.instruments import LOADING, Site
 from fxgraft.host.pipeline import Pipeline
 from fxgraft.inductor.gradients import guard_readers, spare_zeros
 from fxgraft.inductor.kernels import compiling_with
+from fxgraft.inductor.observers import OBSERVE, assign_to_phases
+
+if TYPE_CHECKING:
+    from fxgraft.backend.precompute import Precomputed
 
 
 def compile_graph(
@@ -66,7 +72,9 @@ class Compile:
     def __init__(self, host: StandardHost, gm: GraphModule, missing: Mapping[str, str]) -> None:
         """``missing`` is what ``seams.probe`` found."""
         self._host, self._gm, self._missing = host, gm, missing
-        host.unavailable = seams.unavailable(missing)
+        host.unavailable |= seams.unavailable(missing)
+        if is_saving():
+            host.unavailable["precompute"] = "a saved function holds only the graph"
         if host.implementers("replace_outputs") and (why := fixed_outputs(gm)):
             host.unavailable["replace_outputs"] = why
         self.pipeline = Pipeline(host)
@@ -79,20 +87,31 @@ class Compile:
         for reason in seams.unexpected(missing):
             self._host.remark("fxgraft", "declined", f"this torch turns off {reason}", LOADING)
 
-    def _run_pre_grad(self) -> None:
+    def _run_pre_grad(self, inputs: Sequence[Any]) -> Precomputed | None:
         """Its seam is probed only now, since that imports what most compiles never need."""
+        if not self.pipeline.steps["pre_grad"]:
+            return None
         if missing := seams.probe(["pre_grad"]):
             seams.warn_once(missing)
             self._report(missing)
-            return
-        from fxgraft.backend.retrace import run_pre_grad
+            return None
+        from fxgraft.backend import precompute, retrace, untouched
 
-        run_pre_grad(self.pipeline, self._gm)
+        host, precomputed = self._host, precompute.Precomputed(self._host, inputs)
+        captured = copy_graph(self._gm) if host.trace and inputs else None
+        hoist = partial(precomputed.hoist, fake_mode=detect_fake_mode())
+        is_changed = retrace.run_pre_grad(self.pipeline, self._gm, hoist)
+        if is_changed and captured and (joint := untouched.joint_graph(captured, inputs)):
+            assert host.trace is not None
+            host.trace.note_untouched(joint)
+        if precomputed.examples and host.verifier:
+            host.verifier.capture([*inputs, *precomputed.values()])
+        return precomputed
 
     def run(self, inputs: Sequence[Any], patches: dict[str, Any]) -> Callable[..., Any]:
         gm = self._gm
-        if self.pipeline.steps["pre_grad"]:
-            self._run_pre_grad()
+        if precomputed := self._run_pre_grad(inputs):
+            inputs = [*inputs, *precomputed.examples]
         backward_marks.annotate_calls(gm)
         key = None if "post_grad" in self._missing else self._key(gm)
         trace = self._host.trace
@@ -101,7 +120,10 @@ class Compile:
                 continue
             # The post_grad seam is always taken: it carries the key and stores the remarks.
             is_shown = trace and not trace.use_cache and stage == "joint"
-            if self.pipeline.steps[stage] or stage == "post_grad" or is_shown:
+            is_observed = stage == "joint" and gm.graph.find_nodes(
+                op="call_function", target=OBSERVE
+            )
+            if self.pipeline.steps[stage] or stage == "post_grad" or is_shown or is_observed:
                 patches[seam] = StagePass(
                     partial(self._run_stage, stage),
                     key if trace is None or trace.use_cache else None,
@@ -124,9 +146,9 @@ class Compile:
             from fxgraft.backend.serializable import Serializable
 
             return Serializable(compiled, sorted(spared))
-        return self._host.outputs.wrap(
-            spare_zeros(compiled, sorted(spared)) if spared else compiled
-        )
+        if spared:
+            compiled = spare_zeros(compiled, sorted(spared))
+        return self._host.outputs.wrap(precomputed.wrap(compiled) if precomputed else compiled)
 
     def _key(self, gm: GraphModule) -> str | None:
         return cache_key(self._host, gm)
@@ -166,6 +188,8 @@ class Compile:
             backward_marks.mark_nodes(graph)
             is_joint = any(map(is_tangent, graph.find_nodes(op="placeholder")))
             self.pipeline.run(Site(stage, "joint" if is_joint else "inference"), gm)
+            if is_joint:
+                assign_to_phases(graph)
         else:
             self.pipeline.run(Site(stage, self._phase), gm)
             guard_readers(graph, self._host.state.spared_outputs)

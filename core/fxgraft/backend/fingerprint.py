@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from fxgraft.host.discovery import Plugin
+from fxgraft.inductor.torch_passes import is_torch_pass
 
 _IMPORT = re.compile(rb"^[ \t]*(?:from|import)[ \t]+(\w+(?:[ \t]*,[ \t]*\w+)*)", re.MULTILINE)
 _PLAIN = (str, bytes, int, float, complex, type(None), enum.Enum, Path, torch.dtype, torch.device)
@@ -32,6 +33,10 @@ class Unhashable(Exception):
 
 
 def plugin_fingerprint(plugin: Plugin) -> str:
+    if is_torch_pass(plugin.namespace):
+        if not (uuid := getattr(plugin.namespace, "uuid", lambda: None)()):
+            raise Unhashable("it has no uuid()")
+        return hashlib.sha256(repr((plugin.name, uuid)).encode()).hexdigest()
     describe = _Describer()
     parts = [plugin.name, plugin.origin, describe(plugin.namespace), describe(plugin.options)]
     if plugin.distribution is not None and not plugin.builtin:

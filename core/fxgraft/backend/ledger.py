@@ -24,6 +24,7 @@ from torch.fx import GraphModule
 
 from fxgraft.graph.source import source_of
 from fxgraft.host.host import Host
+from fxgraft.inductor import observers
 from fxgraft.report import Remark
 
 _PREFIX = "fxgraft-ledger-2:"
@@ -64,6 +65,7 @@ class Ledger:
         _take_batches()  # a saved function leaves its own there when it is loaded
         self._journal, self._state = host.journal, host.state
         self._modules = [plugin.module for plugin in host.plugins if plugin.module]
+        self._modules.append(observers.__name__)
         host.journal.keep = self.store
         self._author = uuid.uuid4().hex
         self._stored = 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -26,11 +26,16 @@ SITE = Site("pre_grad", "forward")
 _ORDINARY_BODIES = {"cond", "invoke_subgraph", "tag_activation_checkpoint", "while_loop", "wrap"}
 
 
-def run_pre_grad(pipeline: Pipeline, gm: GraphModule) -> None:
-    """Run the stage on ``gm`` and its bodies. A graph that no pass changed is left untouched."""
+def run_pre_grad(
+    pipeline: Pipeline, gm: GraphModule, finish: Callable[[GraphModule], None] | None = None
+) -> bool:
+    """Run the stage on ``gm`` and its bodies. A graph that no pass changed is left untouched.
+
+    If ``gm`` itself has changed, ``finish`` sees it while it is still in ATen ops.
+    """
     steps = pipeline.steps["pre_grad"]
     if not steps:
-        return
+        return False
     expansions: dict[GraphModule, Expansion] = {}
     with _dynamos_fake_mode(gm):
         try:
@@ -39,11 +44,15 @@ def run_pre_grad(pipeline: Pipeline, gm: GraphModule) -> None:
             reason = f"the graph cannot be retraced for the pre_grad stage: {error}"
             for plugin in dict.fromkeys(step.group for step in steps):
                 pipeline.host.remark(plugin, "declined", reason.partition("\n")[0], SITE)
-            return
+            return False
         mark_subgraphs(gm)
-        changed = [_run(pipeline, module, expansion) for module, expansion in expansions.items()]
+        changed = [
+            _run(pipeline, module, expansion, finish if module is gm else None)
+            for module, expansion in expansions.items()
+        ]
     if any(changed):
         _declare_tensors(gm)
+    return any(changed)
 
 
 def _expand(
@@ -63,11 +72,18 @@ def _expand(
     expansions[gm] = expansion
 
 
-def _run(pipeline: Pipeline, gm: GraphModule, expansion: Expansion) -> bool:
+def _run(
+    pipeline: Pipeline,
+    gm: GraphModule,
+    expansion: Expansion,
+    finish: Callable[[GraphModule], None] | None,
+) -> bool:
     graph = expansion.original
     try:
         gm.graph = expansion.graph
         if pipeline.run(SITE, gm):
+            if finish:
+                finish(gm)
             expansion.collapse(gm.graph)
             graph = gm.graph
     finally:

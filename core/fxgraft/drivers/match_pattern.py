@@ -17,6 +17,7 @@ from fxgraft.host.host import Host, Step
 from fxgraft.host.instruments import Rejected, Site
 from fxgraft.patterns.match import REFUSED, WRONG_DETAIL, Miss
 from fxgraft.patterns.rules import Rule
+from fxgraft.patterns.traced import TracedPattern
 
 HOOK = "match_pattern"
 
@@ -37,6 +38,9 @@ class PatternDriver:
         self.early = [plugin for plugin, sets in self._sets.items() if _may_need_pre_grad(sets)]
         self._nearest: dict[Rule, Miss] = {}
         self._close: dict[Rule, list[Miss]] = defaultdict(list)
+        self._taken: dict[str, tuple[str, str]] = {}
+        self._ops: set[str] = set()
+        """Those of the pre_grad graph, in the normal form."""
         if all(self._sets.values()) and not host.state.failed:
             names = {name for plugin, rule in self._rules() for name in _names(plugin, rule)}
             for name in set(self._required) - names:
@@ -53,8 +57,15 @@ class PatternDriver:
         host.state.matched.update(sweeps.applied)
         for (plugin, name), tally in sweeps.applied.items():
             counts = f"{_count(tally.matches, 'match', 'es')}, {_count(tally.nodes, 'node', 's')}"
-            data = {"pattern": name, "matches": tally.matches, "nodes": tally.nodes}
+            data: dict[str, object] = {
+                "pattern": name,
+                "matches": tally.matches,
+                "nodes": tally.nodes,
+            }
             message = f"{name}: {counts} replaced"
+            if tally.tolerance:
+                data["tolerance"] = tally.tolerance
+                message += f", with a tolerance of {tally.tolerance:g}"
             host.remark(plugin, "applied", message, site, source=source_of(tally.node), data=data)
         for (plugin, reason), node in sweeps.declined.items():
             host.remark(plugin, "declined", reason, site, source=source_of(node))
@@ -89,8 +100,11 @@ class PatternDriver:
         for rule, sites in sweeps.search.close.items():
             # A site that a rewrite took in the end is no miss.
             self._close[rule] += [miss for node, miss in sites.items() if not node._erased]
-        for rule, (miss, _) in sweeps.starved.items():
+        for rule, miss in sweeps.losers.misses().items():
             self._close[rule].append(miss)
+        self._taken |= sweeps.taken
+        if sweeps.search.stage == "pre_grad":
+            self._ops |= sweeps.search.ops()
         for rule, miss in sweeps.search.nearest.items():
             if rule not in self._nearest or miss._progress > self._nearest[rule]._progress:
                 self._nearest[rule] = miss
@@ -126,14 +140,26 @@ class PatternDriver:
             lead = "was left out at another site" if has_matched else "matched nothing"
             if not has_matched and site.stage == "post_grad" and site.phase != "inference":
                 lead += f" in the {site.phase}"
-            host.remark(
-                plugin,
-                "declined",
-                f"{name} {lead}: {_reason(miss, rules)}",
-                site,
-                source=_source(miss),
-                data={"pattern": name},
-            )
+            reason, source = self._why_not(miss, rules)
+            message = f"{name} {lead}: {reason}"
+            host.remark(plugin, "declined", message, site, source=source, data={"pattern": name})
+
+    def _why_not(self, miss: Miss | None, rules: list[Rule]) -> tuple[str, str]:
+        """The reason, and the line that it speaks of."""
+        if not rules:
+            return "no plugin answered with a rewrite of that name", ""
+        absent: str | None
+        absent, pattern = rules[0].root_name, rules[0].pattern
+        if miss is not None:
+            # A site that has a few common ops of a pattern is no evidence of anything.
+            is_far = isinstance(pattern, TracedPattern) and 2 * miss._progress < pattern.size
+            absent = pattern.absent_from(self._ops) if is_far else None  # type: ignore[union-attr]
+            if absent is None:
+                return miss.reason, _source(miss)
+        if absent in self._taken:
+            plugin, name = self._taken[absent]
+            return f"no {absent} is left after the pattern {name!r} of plugin {plugin!r}", ""
+        return f"the graph has no {absent} on plain tensors", ""
 
     def _enforce(self, host: Host, site: Site) -> None:
         matched = host.state.matched
@@ -148,10 +174,10 @@ class PatternDriver:
             may_match_later = not rules or any(rule.stage == "post_grad" for rule in rules)
             if may_match_later and site.phase == "forward":
                 continue
-            reason = _reason(miss := self._best(rules), rules)
+            reason, source = self._why_not(self._best(rules), rules)
             if failed := sorted(host.state.failed & {plugin for plugin, _ in found}):
                 reason = f"its plugin {failed[0]!r} failed"
-            where = f" ({source})" if (source := _source(miss) or host.source) else ""
+            where = f" ({source})" if (source := source or host.source) else ""
             raise CompileError(
                 f"the required pattern {name!r} matched nothing: {reason}{where}. It must match "
                 "in every captured graph, so check for graph breaks too."
@@ -170,14 +196,6 @@ def _may_need_pre_grad(sets: Sets) -> bool:
 def _names(plugin: str, rule: Rule) -> set[str]:
     own = {rule.name, getattr(rule.function, "__name__", rule.name)}
     return own | {f"{plugin}.{name}" for name in own}
-
-
-def _reason(miss: Miss | None, rules: list[Rule]) -> str:
-    if miss is not None:
-        return miss.reason
-    if not rules:
-        return "no plugin answered with a rewrite of that name"
-    return f"the graph has no {rules[0].root_name} on plain tensors"
 
 
 def _source(miss: Miss | None) -> str:

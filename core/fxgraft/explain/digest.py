@@ -78,12 +78,11 @@ def memories(graph: Mapping[str, Any]) -> list[tuple[str, Any, Any]]:
     for stage in graph["stages"]:
         before, after = stage["memory"]["before"], stage["memory"].get("after")
         if joint and stage is joint[0]:
-            if (peak := graph.get("peak")) and (
-                stage["phase"] != "joint" or peak["curve"].get("backward_starts")
-            ):
-                found.append(("the whole step", before, peak["curve"]))
-            else:
-                found.append(("the whole step, at the joint stage", before, after or before))
+            start, end = graph.get("untouched") or before, (graph.get("peak") or {}).get("curve")
+            if end and (stage["phase"] != "joint" or end.get("backward_starts")):
+                found.append(("the whole step", start, end))
+            else:  # the backward was never compiled
+                found.append(("the whole step, at the joint stage", start, after or before))
         elif stage["stage"] != "pre_grad" and after and after["peak_bytes"] != before["peak_bytes"]:
             found.append((where(stage), before, after))
     return found
@@ -99,10 +98,10 @@ def holders(graph: Mapping[str, Any]) -> list[tuple[str, str, str, str]]:
 
 
 def partition(graph: Mapping[str, Any]) -> str:
-    amounts = (size(graph["peak"][f"{kind}_bytes"]) for kind in ("saved", "recomputed", "tiled"))
-    return "In all, {} is saved for the backward, {} is recomputed and {} is tiled.".format(
-        *amounts
+    saved, again, tiled = (
+        size(graph["peak"][f"{k}_bytes"]) for k in ("saved", "recomputed", "tiled")
     )
+    return f"In all, {saved} is saved for the backward, {again} is recomputed and {tiled} is tiled."
 
 
 def size(count: float) -> str:

@@ -24,7 +24,7 @@ _GRAPH = {"source": str, "error": str, "cached": bool, "plugins": [str]}
 _HOLDER = {"state": str, "module": str, "source": str, "bytes": float, "count": int}
 _PEAK: dict[str, Any] = {"curve": _CURVE, "holders": [_HOLDER]}
 _PEAK |= dict.fromkeys(("saved_bytes", "recomputed_bytes", "tiled_bytes"), float)
-_GRAPH |= {"remarks": [_REMARK], "stages": [_STAGE], "peak?": _PEAK}
+_GRAPH |= {"remarks": [_REMARK], "stages": [_STAGE], "peak?": _PEAK, "untouched?": _CURVE}
 REPORT = Format(
     "report",
     version=1,
@@ -67,6 +67,7 @@ def _graph(trace: Trace) -> dict[str, Any]:
         "remarks": [dataclasses.asdict(remark) for remark in host.journal.remarks],
         "stages": trace.stages,
         "peak": trace.peak(),
+        "untouched": trace.untouched,
     }
 
 

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import difflib
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
+from torch.fx import Node
 
-from fxgraft.graph.frozen import Frozen, FrozenNode, Ref
+from fxgraft.graph.frozen import Frozen, Ref
 from fxgraft.graph.source import source_of
 from fxgraft.graph.values import summary
 
+_CALL = ("name", "op", "target", "args", "kwargs")
 _CONTEXT = 2
 _LONGEST_TEXT = 100
 
@@ -18,6 +21,10 @@ _LONGEST_TEXT = 100
 class Line(NamedTuple):
     text: str
     source: str
+
+    @property
+    def name(self) -> str:
+        return self.text.partition(" ")[0].removesuffix(":")
 
 
 def lines(graph: Frozen, prefix: str = "") -> list[Line]:
@@ -28,7 +35,12 @@ def lines(graph: Frozen, prefix: str = "") -> list[Line]:
     return found
 
 
-def _texts(call: FrozenNode) -> list[str]:
+def line_of(node: Node) -> Line:
+    call = SimpleNamespace(value=node.meta.get("val"), **{key: getattr(node, key) for key in _CALL})
+    return Line(_texts(call)[0], source_of(node))
+
+
+def _texts(call: Any) -> list[str]:
     if call.op == "output":
         outputs = call.args[0] if isinstance(call.args[0], (list, tuple)) else call.args
         return [f"output {i} = {_show(x)}" for i, x in enumerate(outputs) if x is not None]
@@ -43,7 +55,7 @@ def _texts(call: FrozenNode) -> list[str]:
 
 
 def _show(value: Any) -> str:
-    if isinstance(value, Ref):
+    if isinstance(value, (Ref, Node)):
         return value.name
     if isinstance(value, (list, tuple)):
         return f"[{', '.join(map(_show, value))}]"

@@ -22,7 +22,7 @@ _HEAD = Markup(
     "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
 )
 _ROWS = {"-": "div.removed", "+": "div.added", "@": "div.gap"}
-_BADGES = {"applied": "span.badge.applied", "failed": "span.badge.failed"}
+_BADGES = {status: f"span.badge.{status}" for status in ("applied", "failed", "info")}
 _OPEN_UP_TO = 120
 """A longer diff starts folded."""
 _BLOCK = 200

@@ -12,7 +12,7 @@ from rich.text import Text
 from fxgraft.explain import digest
 from fxgraft.report import replay_advice
 
-_STYLES = {"applied": "green", "failed": "bold red"}
+_STYLES = {"applied": "green", "failed": "bold red", "info": "cyan"}
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 

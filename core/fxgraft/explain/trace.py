@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 from fxgraft.answers import STAGES
 from fxgraft.explain import listing, memory
 from fxgraft.graph.frozen import Freezer, Frozen
+from fxgraft.graph.snapshot import Snapshot
 from fxgraft.graph.subgraphs import is_subgraph
 from fxgraft.graph.values import leaves
 from fxgraft.host.host import Host
@@ -60,9 +61,17 @@ class Trace(Instrument):
         """What stopped the compile, if anything did."""
         self.abandoned = False
         self._lines: list[listing.Line] = []
+        self._named: dict[str, listing.Line] = {}
+        self._rows: dict[str, list[list[str]]] = {}
+        """What each plugin has taken out and put in, during the present step."""
+        self.untouched: dict[str, Any] | None = None
+        """The memory of the step as it was captured, if a pre_grad pass has changed it."""
         self._latest: dict[str, Frozen] = {}
         """Each graph that is compiled, by its phase."""
         self._output_names: list[str] = []
+
+    def note_untouched(self, joint: GraphModule) -> None:
+        self.untouched = memory.curve(Freezer()(joint))
 
     def peak(self) -> dict[str, Any] | None:
         """What is alive at the peak of the graphs that are compiled, if any was."""
@@ -95,6 +104,8 @@ class Trace(Instrument):
         record: dict[str, Any] = {"name": step.name, "plugin": step.group, "changed": False}
         self.stages[-1]["passes"].append(record)
         checked, passed = self._checks()
+        bills: dict[str, float] = {}
+        self._rows, self.host.bills = {}, bills if step.origin == "fxgraft" else None
         start = time.perf_counter()
         try:
             yield
@@ -103,13 +114,46 @@ class Trace(Instrument):
             record["verify_seconds"] = round(now[0] - checked, 6)
             record["seconds"] = round(elapsed - (now[0] - checked), 6)
             record["verified"], record["diff"] = now[1] > passed, []
+            self.host.bills = None
         if record["changed"]:
             before, self._lines = self._lines, listing.lines(Freezer()(gm))
             record["diff"] = listing.diff(before, self._lines)
+        if bills:
+            self.stages[-1]["passes"][-1:] = self._by_plugin(record, bills)
+
+    def _by_plugin(self, whole: dict[str, Any], bills: dict[str, float]) -> list[dict[str, Any]]:
+        """A driver asks several plugins. The host's own time is shared out as theirs is."""
+        total, editors = sum(bills.values()) or 1.0, self._rows if whole["changed"] else {}
+        return [
+            whole
+            | {
+                "plugin": plugin,
+                "changed": plugin in editors,
+                "seconds": round(whole["seconds"] * seconds / total, 6),
+                "verify_seconds": whole["verify_seconds"] / len(editors)
+                if plugin in editors
+                else 0,
+                "diff": whole["diff"] if [*editors] == [plugin] else editors.get(plugin, [])[1:],
+            }
+            for plugin, seconds in bills.items()
+        ]
+
+    def before_edits(self, site: Site, before: Snapshot) -> None:
+        self._rows = {}  # any edits before these were rolled back
+        self._named = {line.name: line for line in self._lines}
+
+    def after_edit(self, site: Site, edit: Edit) -> None:
+        went = [self._named[node.name] for node in reversed(edit.went) if node.name in self._named]
+        came = list(map(listing.line_of, edit.came))
+        self._named |= {line.name: line for line in came}
+        rows = self._rows.setdefault(edit.plugin, [])
+        rows += [["@", "elsewhere", ""], *(["-", *line] for line in went)]
+        rows += [["+", *line] for line in came]
 
     def before_commit(self, site: Site) -> None:
         self.stages[-1]["passes"][-1]["changed"] = True  # no instrument is left to reject it
 
     def after_unchecked_edit(self, site: Site, edit: Edit, reason: str) -> None:
         if site.stage in STAGES:
+            self.after_edit(site, edit)
             self.before_commit(site)

@@ -14,11 +14,12 @@ from fxgraft.graph.snapshot import Snapshot
 from fxgraft.graph.values import summary
 
 
-def check(before: Snapshot, admit: Callable[[list[Node]], bool]) -> None:
+def check(before: Snapshot, admit: Callable[[list[Node], list[Node]], bool]) -> None:
     """Raise BadGraph if the edited graph cannot stand in for the old one.
 
     On success every node has fresh metadata, so a pass need not write any. ``admit`` is shown the
-    calls of ops that the graph did not have, and returns whether it replaced any.
+    new calls, then the calls of ops that the graph did not have, and returns
+    whether it replaced any.
     """
     for child in before.children:
         if child.changed() and child.gm in before.gm.children():
@@ -44,8 +45,9 @@ def check(before: Snapshot, admit: Callable[[list[Node]], bool]) -> None:
     edited = before.edited()
     recompute(before.gm, trusted, set(edited))
     known = {state.target for state in before.nodes.values()}
-    foreign = [node for node in edited if node.op.startswith("call") and _is_foreign(node, known)]
-    if foreign and admit(foreign):
+    calls = [node for node in edited if node.op.startswith("call")]
+    new_calls = [node for node in calls if node not in before.nodes]
+    if admit(new_calls, [node for node in calls if _is_foreign(node, known)]):
         recompute(before.gm, trusted, set(before.edited()))
 
     old_output = next(state for state in reversed(before.nodes.values()) if state.op == "output")

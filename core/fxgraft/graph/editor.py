@@ -16,6 +16,7 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from fxgraft.graph.aliasing import MAY_WRITE
 from fxgraft.graph.calls import attribute
+from fxgraft.graph.facts import PRECOMPUTE
 from fxgraft.graph.fakes import VERBATIM, BadGraph, evaluate
 from fxgraft.graph.modes import MODE
 from fxgraft.graph.sizes import guess_size, same_size, size_key
@@ -24,7 +25,7 @@ from fxgraft.graph.values import is_tensor, shape, value
 aten, prims = torch.ops.aten, torch.ops.prims
 OWN_META = {"val", "tensor_meta", "example_value", "unbacked_bindings", "eager_input_vals"}
 """What describes a node's own op or value, and so must not pass to the nodes that replace it."""
-OWN_META |= {"original_aten", VERBATIM, MAY_WRITE, MODE}
+OWN_META |= {"original_aten", VERBATIM, MAY_WRITE, MODE, PRECOMPUTE}
 _INHERITED = ("stack_trace", "partitioner_tag", "autograd_backward", "custom", "nn_module_stack")
 
 
@@ -185,6 +186,8 @@ def copy_graph(gm: GraphModule) -> GraphModule:
     for node in gm.graph.nodes:
         copies[node] = graph.node_copy(node, copies.__getitem__)
         copies[node].name = node.name
+        if hasattr(node, "_dynamo_source"):
+            copies[node]._dynamo_source = node._dynamo_source
     graph.set_codegen(gm.graph._codegen)
     copy = GraphModule(gm, graph)
     copy.meta.update(gm.meta)

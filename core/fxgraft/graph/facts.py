@@ -16,6 +16,8 @@ from fxgraft.graph.effects import Effect, effect_of, is_custom_op
 from fxgraft.graph.sizes import SYMBOLIC, guess_size
 from fxgraft.graph.values import is_scalar, leaves
 
+PRECOMPUTE = "fxgraft_precompute"
+"""In ``meta``, names the plugin that wants this node run once, if it reads only weights."""
 SPARED = "fxgraft_spared"
 _UNTAGGED_POINTWISE = {
     "convert_element_type",

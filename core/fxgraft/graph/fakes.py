@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -207,5 +208,11 @@ def faking(mode: FakeTensorMode) -> Iterator[None]:
     """Run on fake tensors, for a trial whose data-dependent sizes no graph will hold."""
     env = mode.shape_env
     trial = contextlib.nullcontext() if env is None else env.ignore_fresh_unbacked_symbols()
-    with mode, trial:
-        yield
+    # torch logs a traceback for each op that raises, and a trial expects some to.
+    log, mute = logging.getLogger(FakeTensor.__module__), lambda record: not record.exc_info
+    log.addFilter(mute)
+    try:
+        with mode, trial:
+            yield
+    finally:
+        log.removeFilter(mute)

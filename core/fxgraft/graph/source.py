@@ -10,6 +10,9 @@ from collections.abc import Iterable
 import torch
 from torch.fx import Node
 
+REPLACED_MODULES = "fxgraft_modules"
+"""In ``meta``, the modules of the match in whose place this node stands."""
+
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _VARIABLE = re.compile(r"[LG]\['args'\]\[\d+\]|[LG]\['[^']*'\]")
 _PART = re.compile(r"'([^']*)'|(\w+)")
@@ -29,6 +32,12 @@ def module_of(node: Node) -> str:
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
     paths = [_dotted(path) for path, _ in (stack or {}).values()]
     return paths[-1] if paths else ""
+
+
+def modules_of(nodes: Iterable[Node]) -> list[str]:
+    """The modules of these nodes, and of those that they have replaced. Each comes once."""
+    paths = (path for node in nodes for path in node.meta.get(REPLACED_MODULES, [module_of(node)]))
+    return list(dict.fromkeys(paths))
 
 
 @functools.lru_cache(maxsize=4096)

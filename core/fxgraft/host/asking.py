@@ -7,6 +7,7 @@ exception, and does not say who answered.
 from __future__ import annotations
 
 import json
+import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, get_args
 
@@ -18,6 +19,7 @@ from fxgraft.errors import PluginError, describe, suggest
 from fxgraft.graph import source_of
 from fxgraft.graph.facts import SPARED
 from fxgraft.graph.snapshot import metadata_kept
+from fxgraft.graph.source import module_of
 from fxgraft.host.containment import PLUGIN_FAULTS, Containment
 from fxgraft.host.discovery import Plugin
 from fxgraft.host.instruments import Site
@@ -39,8 +41,25 @@ class Asker(Containment):
     advice: dict[tuple[str, str, Any], None]
     """The answers of third parties during the present pass: whose, to which hook, for which op."""
 
+    bills: dict[str, float] | None = None
+    """The seconds that each plugin has taken, while an instrument wants to know."""
+
     def compile_options(self) -> dict[str, Any]:
         raise NotImplementedError
+
+    def billed(self, plugin: str, call: Callable[..., Any]) -> Callable[..., Any]:
+        """``call``, with its time added to the plugin's bill."""
+        if (bills := self.bills) is None:
+            return call
+
+        def timed(*args: Any) -> Any:
+            start = time.perf_counter()
+            try:
+                return call(*args)
+            finally:
+                bills[plugin] = bills.get(plugin, 0.0) + time.perf_counter() - start
+
+        return timed
 
     def implementers(self, hook: str) -> list[Plugin]:
         """In the order of asking, less those that have failed."""
@@ -94,8 +113,9 @@ class Question:
         """``on_failure`` is for a caller that must undo something before the plugin fails."""
         self._host, self._hook, self._site, self._on_failure = host, hook, site, on_failure
         self._check = CHECKS.get(hook, lambda value, arguments: value)
+        make = context or HostContext
         self._calls = [
-            (plugin.name, implementation.bind((context or HostContext)(host, plugin, site)))
+            (plugin.name, host.billed(plugin.name, implementation.bind(make(host, plugin, site))))
             for plugin in (host.implementers(hook) if among is None else among)
             for implementation in plugin.hooks.get(hook, ())
         ]
@@ -132,6 +152,9 @@ class HostContext(Context):
     def compile_options(self) -> dict[str, Any]:
         return self._host.compile_options()
 
+    def module_path(self, node: Node) -> str:
+        return module_of(node)
+
     def remark(
         self,
         status: Status,
@@ -167,7 +190,8 @@ class HostContext(Context):
         self._host.fail(answer.plugin, reason, self._site, source=_source(node))
 
     def expect_zero_gradient(self, tangent: Node) -> None:
-        if (position := output_of(tangent)) is not None:
+        position = output_of(tangent)
+        if position is not None and "expect_zero_gradient" not in self._host.unavailable:
             self._host.state.spared_outputs.add(position)
             tangent.meta[SPARED] = True
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import pkgutil
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +16,7 @@ from fxgraft.errors import OptionError, suggest
 from fxgraft.host.options import Settings
 from fxgraft.host.ordering import Ordered, check_unique
 from fxgraft.host.registration import Implementation
+from fxgraft.inductor.torch_passes import is_torch_pass
 
 GROUP = "fxgraft"
 OPTIONAL_GROUP = "fxgraft.optional"
@@ -50,7 +52,7 @@ def entry_points() -> list[importlib_metadata.EntryPoint]:
 def discover(settings: Settings) -> list[Plugin]:
     """Every known plugin by name, with ``enabled`` set from the options."""
     options, installed = settings.host, list(map(_installed, entry_points()))
-    plugins = installed + [_extra(item) for item in options.plugins]
+    plugins = [*installed, *_extras(options.plugins)]
     known = {plugin.name for plugin in plugins}
     for option in ("disable", "enable", "only"):
         for name in set(getattr(options, option) or ()) - known:
@@ -76,6 +78,18 @@ def _installed(point: importlib_metadata.EntryPoint) -> Plugin:
         load=point.load,
         distribution=distribution,
     )
+
+
+def _extras(items: Iterable[Any]) -> Iterator[Plugin]:
+    """Inductor's passes have no names to tell them apart, so those of one class are numbered."""
+    counts = collections.Counter[str]()
+    for item in items:
+        plugin = _extra(item)
+        if is_torch_pass(item) and not hasattr(item, "fxgraft_name"):
+            name = getattr(item, "pass_name", None) or plugin.name
+            counts[name] += 1
+            plugin.name = name if counts[name] == 1 else f"{name}_{counts[name]}"
+        yield plugin
 
 
 def _extra(item: Any) -> Plugin:

@@ -24,6 +24,7 @@ from fxgraft.host.registration import (
     declared_hooks,
     implemented_hooks,
 )
+from fxgraft.inductor.torch_passes import as_pass, is_torch_pass
 from fxgraft.report import Remark
 
 
@@ -84,6 +85,9 @@ class Host(Asker):
         return ()
 
     def _read_hooks(self, plugin: Plugin) -> dict[str, list[Implementation]]:
+        if is_torch_pass(plugin.namespace):
+            passes = [as_pass(plugin.name, plugin.namespace)]
+            return {"graph_passes": [Implementation(lambda: passes, ())]}
         return implemented_hooks(plugin.namespace)
 
     def _import_all(self) -> list[Plugin]:

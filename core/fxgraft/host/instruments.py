@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from fxgraft.errors import FxgraftError
 from fxgraft.graph.snapshot import Snapshot
@@ -29,6 +29,11 @@ class Edit(NamedTuple):
     plugin: str
     label: str
     source: str
+    tolerance: float | None = None
+    """The error that a lossy edit has declared."""
+    came: Sequence[Node] = ()
+    went: Sequence[Node] = ()
+    """The nodes of one rewrite. Empty for a whole pass."""
 
 
 class Failure(NamedTuple):

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from functools import partial
 
 from torch.fx import GraphModule
 
 from fxgraft.answers import STAGES, Pass
+from fxgraft.graph.facts import PRECOMPUTE
 from fxgraft.host.asking import HostContext
 from fxgraft.host.discovery import Plugin
 from fxgraft.host.host import Host, Step
@@ -42,8 +42,15 @@ class Pipeline:
 
 def _step(plugin: Plugin, item: Pass) -> Step:
     def run(host: Host, site: Site, gm: GraphModule) -> bool:
-        edit = partial(item.run, gm, HostContext(host, plugin, site))
-        return attempt(host, plugin, f"pass {item.name!r}", site, gm, edit)
+        def edit() -> object:
+            old = {node.name for node in gm.graph.nodes} if item.precompute else set()
+            result = item.run(gm, HostContext(host, plugin, site))
+            for node in gm.graph.nodes if item.precompute else ():
+                if node.name not in old:
+                    node.meta[PRECOMPUTE] = plugin.name
+            return result
+
+        return attempt(host, plugin, f"pass {item.name!r}", site, gm, edit, item.tolerance)
 
     return Step(
         name=item.name,

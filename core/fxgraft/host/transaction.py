@@ -19,6 +19,7 @@ from fxgraft.host.host import Host
 from fxgraft.host.instruments import Edit, Rejected, Site
 from fxgraft.inductor.backward_trial import require_backward
 from fxgraft.inductor.decomposing import decompose
+from fxgraft.inductor.observers import keep_observers
 
 
 class Transaction:
@@ -43,16 +44,23 @@ class Transaction:
         for instrument in self._instruments:
             instrument.before_commit(self._site)
 
-    def _admit(self, nodes: list[Node]) -> bool:
-        """See to it that the rest of the compile can take these new calls."""
+    def _admit(self, new: list[Node], foreign: list[Node]) -> bool:
+        """See to it that the rest of the compile takes the new calls, and drops none."""
+        has_observers = keep_observers(new)
         if self._site.stage != "pre_grad":
-            return decompose(nodes, self._site.stage)
-        require_backward(nodes)
-        return False
+            return (bool(foreign) and decompose(foreign, self._site.stage)) or has_observers
+        require_backward(foreign)
+        return has_observers
 
 
 def attempt(
-    host: Host, plugin: Plugin, label: str, site: Site, gm: GraphModule, edit: Callable[[], Any]
+    host: Host,
+    plugin: Plugin,
+    label: str,
+    site: Site,
+    gm: GraphModule,
+    edit: Callable[[], Any],
+    tolerance: float | None = None,
 ) -> bool:
     """Run ``edit`` on behalf of ``plugin``, and return whether the graph changed.
 
@@ -71,7 +79,8 @@ def attempt(
             if not isinstance(result, Refuse) and plugin.name not in host.state.failed:
                 if result is not True and not before.changed():
                     return False
-                transaction.commit(Edit(plugin.name, label, source := _source_of_edit(before)))
+                source = _source_of_edit(before)
+                transaction.commit(Edit(plugin.name, label, source, tolerance))
                 if not any(remark.status == "applied" for remark, _ in remarks):
                     host.remark(
                         plugin.name, "applied", f"{label} changed the graph", site, source=source
@@ -95,7 +104,8 @@ def attempt(
             culprit, message = _with_advisers(host, plugin, message)
         if not host.state.failed - failed_before - {plugin.name}:  # or it has named the culprit
             host.fail(culprit, message, site, source=source, cause=error)
-    return attempt(host, plugin, label, site, gm, edit)  # without the adviser, if it was to blame
+    # Again without the adviser, if it was to blame.
+    return attempt(host, plugin, label, site, gm, edit, tolerance)
 
 
 def _with_advisers(host: Host, plugin: Plugin, message: str) -> tuple[str, str]:

@@ -18,6 +18,7 @@ from torch.utils import _pytree as pytree
 
 from fxgraft.errors import CompileError, PluginError
 from fxgraft.graph.values import summary
+from fxgraft.inductor.observers import is_observer
 
 aten = torch.ops.aten
 
@@ -31,7 +32,7 @@ def trace_for_inductor(
         graph = make_fx(lambda *args: traced(*args), select_decomp_table())(*inputs).graph
     for node in graph.find_nodes(op="call_function", target=aten.view.default):
         node.target = aten.reshape.default  # Inductor chooses strides, so a view may not hold
-    graph.eliminate_dead_code()
+    graph.eliminate_dead_code(lambda node: node.is_impure() or is_observer(node))
     return graph
 
 

@@ -15,7 +15,7 @@ from fxgraft.graph.values import summary
 from fxgraft.patterns.match import REFUSED, Match, Miss, Output
 from fxgraft.patterns.normal_form import SHAPE_FROM_OTHER
 from fxgraft.patterns.structural import outside_user
-from fxgraft.patterns.terms import Term, Terms, is_tensor_like
+from fxgraft.patterns.terms import Term, Terms, is_tensor_like, transposed_node
 from fxgraft.patterns.tracing import Trace
 from fxgraft.patterns.unify import Fit
 from fxgraft.patterns.wording import describe
@@ -32,6 +32,7 @@ def cover(
 ) -> Match | Miss:
     assert root.node is not None
     inputs = set(bound.values())
+    inputs |= {terms.of(n) for t in bound.values() if t.holder and (n := transposed_node(t.holder))}
     if twice := next((term for term in fit.values() if term in inputs), None):
         reason = f"the {describe(twice.node)} is also an input of the match, so it would run twice"
         return Miss(reason, twice.node, REFUSED)

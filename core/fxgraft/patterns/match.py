@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
+from fxgraft.graph.source import modules_of
+
 # How far an attempt got. Within a level, the number of ops that matched is added.
 WRONG_DETAIL = 10_000
 """The ops are right, but a constant or a dtype is not."""
@@ -41,6 +43,11 @@ class Match:
     def targets(self) -> list[Any]:
         """The op of each of ``nodes``."""
         return [node.target for node in self.nodes]
+
+    @property
+    def modules(self) -> list[str]:
+        """The modules that ``nodes`` came from, named as ``ctx.module_path`` names them."""
+        return modules_of(self.nodes)
 
 
 class Miss:

@@ -14,12 +14,13 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fxgraft.graph.calls import arguments, op_name, parameters
 from fxgraft.graph.fakes import VERBATIM
 from fxgraft.graph.sizes import same_size
 from fxgraft.graph.values import leaves
-from fxgraft.patterns.constants import DIM_NAMES, equal, rank_for_dims
+from fxgraft.patterns.constants import DIM_NAMES, equal, number, rank_for_dims
 from fxgraft.patterns.terms import FLOATS, Dim, Form, Inverse, Term, Terms, changes_first_argument
 
 Rule = Callable[..., Sequence[Form]]
@@ -31,6 +32,8 @@ _RESHAPES |= {"squeeze", "unsqueeze"}
 _POINTWISE = {"add", "sub", "mul", "pow", "sqrt", "rsqrt", "reciprocal", "cast", "aten.clamp"}
 _POINTWISE |= {"aten.clamp_min", "aten.log", "aten.exp", "aten.abs", "aten.neg"}
 _EXPANDS = ("expand", "expand_as", "broadcast_to")
+_PERMUTES = ("permute", "transpose", "swapaxes", "swapdims", "t", "mT", "numpy_T")
+_SPLITS = ("chunk", "split", "split_with_sizes", "tensor_split")
 _BROADCASTING = ("add", "sub", "mul", "div")
 _REDUCTION = ("self", "dim", "keepdim")
 SHAPE_FROM_OTHER = ("to", "type_as", "view_as", "reshape_as", "expand_as")
@@ -43,7 +46,8 @@ def spell(terms: Terms, term: Term) -> Sequence[Form]:
     if node.op != "call_function" or VERBATIM in node.meta:
         return ()
     if node.target is operator.getitem:
-        return [Form("getitem", terms.operand(node.args, node), ("self", "index"))]
+        item = Form("getitem", terms.operand(node.args, node), ("self", "index"))
+        return [*_piece(terms, term, node), item]
     if not isinstance(node.target, OpOverload):
         return ()
     given = {name: terms.operand(value, node) for name, value in arguments(node).items()}
@@ -136,7 +140,44 @@ def _dropout(terms: Terms, out: Term, x: Term, p: Any, train: Any) -> Sequence[F
     return _same(x) if train is False or (type(p) in (int, float) and p == 0) else []
 
 
-@_rule(*_EXPANDS, "slice", "narrow")
+@_rule("slice")
+def _slice(
+    terms: Terms, out: Term, x: Term, dim: Any, start: Any, end: Any, step: Any
+) -> Sequence[Form]:
+    if _has_variable(terms, dim, start, end, step) or not equal(step, 1):
+        return []
+    return _whole(terms, out, x) or _window(out, x, dim, 0 if start is None else number(start))
+
+
+@_rule("narrow")
+def _narrow(terms: Terms, out: Term, x: Term, dim: Any, start: Any, length: Any) -> Sequence[Form]:
+    return [] if isinstance(start, Term) else _slice(terms, out, x, dim, start, length, 1)
+
+
+def _piece(terms: Terms, out: Term, item: Node) -> Sequence[Form]:
+    """One result of a split, as a slice."""
+    split: Any
+    split, index = item.args
+    if op_name(split.target) not in _SPLITS or VERBATIM in split.meta or type(index) is not int:
+        return []
+    x, *rest, dim = (terms.operand(value, item) for value in arguments(split).values())
+    if _has_variable(terms, rest, dim) or type(dim) is not int:
+        return []
+    start = sum(piece.shape[dim] for piece in split.meta["val"][:index])
+    return _window(out, x, _from_end(dim, len(x.shape)), start)
+
+
+def _window(out: Term, x: Term, dim: Any, start: Any) -> list[Form]:
+    """However its ends are written, a slice is where it starts and how long it is."""
+    assert x.shape is not None and out.shape is not None
+    if statically_known_true(start < 0):
+        start = start + x.shape[dim]
+    if not (isinstance(dim, int) and statically_known_true(start >= 0)):
+        return []
+    return [Form("slice", (x, dim, start, out.shape[dim]), ("self", "dim", "start", "length"))]
+
+
+@_rule(*_EXPANDS)
 def _whole(terms: Terms, out: Term, x: Term, *rest: Any) -> Sequence[Form]:
     return _same(x) if _same_shape(out, x) and not _has_variable(terms, rest) else []
 
@@ -161,7 +202,7 @@ def _reshape(terms: Terms, out: Term, x: Term, *rest: Any) -> Sequence[Form]:
         same = _same(x if _same_shape(out, x) else base)
         return forms if terms.is_template else same
     kept = _with_dims_kept(base, shape) if len(shape) > len(base.shape or ()) else None
-    return [*kept.forms, *forms] if kept else forms
+    return [*(kept.forms if kept else _with_batch_dims(terms, out, x)), *forms]
 
 
 def _with_dims_kept(x: Term, shape: tuple[Any, ...], depth: int = 8) -> Term | None:
@@ -184,7 +225,7 @@ def _with_dims_kept(x: Term, shape: tuple[Any, ...], depth: int = 8) -> Term | N
     return Term(forms, shape, x.dtype) if forms else None
 
 
-@_rule("permute", "transpose", "swapaxes", "swapdims", "t", "mT", "numpy_T")
+@_rule(*_PERMUTES)
 def _permute(terms: Terms, out: Term, x: Term, *dims: Any) -> Sequence[Form]:
     if out.node is None or _has_variable(terms, dims):
         return []
@@ -324,14 +365,40 @@ def _matmul(terms: Terms, out: Term, a: Term, b: Term, *rest: Any) -> Sequence[F
 def _linear(terms: Terms, out: Term, x: Term, weight: Term, bias: Any) -> Sequence[Form]:
     if weight.shape is None or len(weight.shape) != 2:
         return []
-    transpose = Form("permute", (weight, (1, 0)), ("self", "order"))
-    product = out.derive("matmul", x, Term([transpose], weight.shape[::-1], weight.dtype))
+    product = out.derive("matmul", x, _transposed(weight, terms.transpose(weight)))
     return product.forms if bias is None else [_sum(product, bias)]
+
+
+def _transposed(matrix: Term, holder: Node | None = None) -> Term:
+    form = Form("permute", (matrix, (1, 0)), ("self", "order"))
+    return Term([form], (matrix.shape or ())[::-1], matrix.dtype, holder=holder)
 
 
 @_rule("addmm")
 def _addmm(terms: Terms, out: Term, bias: Term, a: Term, b: Term, *scales: Any) -> Sequence[Form]:
-    return [_sum(out.derive("matmul", a, b), bias)] if equal(scales, (1, 1)) else []
+    if not equal(scales, (1, 1)):
+        return []
+    products = [Form("matmul", (a, b))]
+    # GPT-2's Conv1D is a linear layer that stores its weight the other way round.
+    if not _made_by(b, *_PERMUTES) and (node := terms.transpose(b)):
+        weight = Term((), (b.shape or ())[::-1], b.dtype, node, node)
+        products.append(Form("matmul", (a, _transposed(weight))))
+    return [_sum(Term(products, out.shape, out.dtype), bias)]
+
+
+def _with_batch_dims(terms: Terms, out: Term, x: Term) -> Sequence[Form]:
+    """``out`` as one product, if it only puts back the dims that an ``addmm`` had flattened."""
+    if x.node is None or x.node is not x.holder or op_name(x.node.target) != "addmm":
+        return []
+    bias, rows, *rest = (terms.operand(value, x.node) for value in arguments(x.node).values())
+    flat = rows.node
+    if flat is None or flat is not rows.holder or op_name(flat.target) not in _RESHAPES:
+        return []
+    source = terms.read(flat.all_input_nodes[0], x.node)
+    shape = tuple(out.shape or ())
+    fits = same_size(source.shape or (), (*shape[:-1], rows.shape[-1]))
+    is_plain = len(bias.shape) < 2 and source.dtype is rows.dtype and not _same_shape(out, x)
+    return _addmm(terms, out, bias, source, *rest) if fits and is_plain else []
 
 
 @_rule("sigmoid", "special_expit")

@@ -12,6 +12,7 @@ from fxgraft.graph.aliasing import written as written_by
 from fxgraft.graph.modes import mode_of
 from fxgraft.graph.values import leaves
 from fxgraft.patterns.match import REFUSED, Match, Miss, Output
+from fxgraft.patterns.terms import in_graph
 from fxgraft.patterns.wording import describe
 from fxgraft.patterns.writes import Writes
 
@@ -28,9 +29,8 @@ class Placement(NamedTuple):
 
 def place(match: Match, writes: Writes, *, unpack: bool) -> Placement | Miss:
     """With ``unpack``, each item of a root that returns a tuple is an output of its own."""
-    inputs = list(
-        dict.fromkeys(n for n in leaves((match.args, match.kwargs)) if isinstance(n, Node))
-    )
+    captures = leaves((match.args, match.kwargs))
+    inputs = list(dict.fromkeys(in_graph(n) for n in captures if isinstance(n, Node)))
     outputs, items = (match._outputs, []) if match._outputs is not None else _of_root(match, unpack)
     last = match.nodes[-1]
     before = min([last, *(user for output in outputs for user, _ in output.uses)])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from fxgraft.graph.editor import inline, memory_order
 from fxgraft.graph.fakes import VERBATIM, evaluate, interchangeable
 from fxgraft.graph.modes import Mode, mode_of
 from fxgraft.graph.sizes import same_size
-from fxgraft.graph.values import leaves, summary, tensors_in
+from fxgraft.graph.values import leaves, nodes_in, summary, tensors_in
 from fxgraft.inductor.backward_trial import BrokenBackward
 from fxgraft.inductor.recording import signature
 from fxgraft.patterns import replacement_trace
@@ -25,6 +26,7 @@ from fxgraft.patterns.placement import Placement, place
 from fxgraft.patterns.replacement_trace import Traced
 from fxgraft.patterns.rewrites import Rewrite
 from fxgraft.patterns.search import Search
+from fxgraft.patterns.terms import in_graph
 
 aten = torch.ops.aten
 
@@ -50,7 +52,9 @@ class Replacement(Rewrite):
     def _of_inputs(self, inputs: list[Node]) -> Callable[..., Any]:
         """The function, taking the nodes among the captures once each, and nothing else."""
         function, positions = self.function, {node: index for index, node in enumerate(inputs)}
-        arguments = map_arg(self._arguments(), lambda node: _Input(positions[node]))
+        arguments = map_arg(
+            self._arguments(), lambda n: _Input(positions[in_graph(n)], n in positions)
+        )
 
         def replacement(*values: Any) -> Any:
             args, kwargs = _fill(arguments, values)
@@ -61,7 +65,7 @@ class Replacement(Rewrite):
     def _trace(self, inputs: list[Node], search: Search) -> Traced:
         mode = mode_of(self.match.node)
         arguments = self._arguments()
-        sharing = tuple(inputs.index(n) for n in leaves(arguments) if isinstance(n, Node))
+        sharing = tuple((inputs.index(in_graph(n)), n in inputs) for n in nodes_in(arguments))
         key = (self.function, mode, sharing, signature(arguments))
         if key not in search.traces:
             fn, values = self._of_inputs(inputs), [node.meta["val"] for node in inputs]
@@ -160,13 +164,16 @@ class Replacement(Rewrite):
         return [_add(graph, operator.getitem, node, i) for i in range(len(self._traced.outputs))]
 
 
-class _Input(int):
-    """The position of a node among the inputs."""
+@dataclass(frozen=True)
+class _Input:
+    position: int
+    is_direct: bool
+    """Otherwise the function is given that input's transpose."""
 
 
 def _fill(value: Any, inputs: Sequence[Any]) -> Any:
     if isinstance(value, _Input):
-        return inputs[value]
+        return inputs[value.position] if value.is_direct else inputs[value.position].t()
     if isinstance(value, (list, tuple)):
         return (list if isinstance(value, list) else tuple)(_fill(item, inputs) for item in value)
     if isinstance(value, dict):

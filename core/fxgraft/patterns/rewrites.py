@@ -12,6 +12,7 @@ from torch.fx import Node
 from fxgraft.errors import PluginError
 from fxgraft.graph.editor import inherit_meta
 from fxgraft.graph.fakes import evaluate
+from fxgraft.graph.source import REPLACED_MODULES
 from fxgraft.inductor.recording import Recording, Untraceable, Writer
 from fxgraft.patterns.match import Match, Miss
 from fxgraft.patterns.placement import Placement
@@ -23,12 +24,21 @@ aten = torch.ops.aten
 class Rewrite:
     """A match, and the function that is called with its captures."""
 
-    def __init__(self, match: Match, function: Callable[..., Any], name: str | None = None) -> None:
+    def __init__(
+        self,
+        match: Match,
+        function: Callable[..., Any],
+        name: str | None = None,
+        *,
+        tolerance: float | None = None,
+        precompute: bool = False,
+    ) -> None:
         if not isinstance(match, Match) or not callable(function):
             kind = type(self).__name__
             raise PluginError(f"{kind} takes a Match and a function, not {match!r}, {function!r}")
         self.match, self.function = match, function
         self.name: str = name or getattr(function, "__name__", type(function).__name__)
+        self.tolerance, self.precompute = tolerance, precompute
         self._placement: Placement | None = None
 
     def _prepare(self, search: Search) -> Miss | None:
@@ -50,9 +60,10 @@ class Rewrite:
         cursor = placement.before.prev
         with graph.inserting_before(placement.before):
             results = self._insert(placement, search)
-        new = []
+        new, modules = [], self.match.modules
         while (cursor := cursor.next) is not placement.before:
             inherit_meta(cursor, self.match.node)
+            cursor.meta[REPLACED_MODULES] = modules
             new.append(cursor)
         if search.writes.any_writes:  # the traced values do not alias the graph's
             for node in new:

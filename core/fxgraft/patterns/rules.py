@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar
 
 from torch.fx import Node
 
-from fxgraft.answers import Refuse
+from fxgraft.answers import Refuse, check_traits
 from fxgraft.context import Context
 from fxgraft.errors import CompileError, PluginError
 from fxgraft.patterns.lowering import Lowering
@@ -35,6 +35,8 @@ class Rule:
     stage: str
     sweep: int
     quiet: bool
+    traits: dict[str, Any]
+    """``tolerance`` and ``precompute``."""
 
     @property
     def size(self) -> int:
@@ -69,7 +71,7 @@ class Rule:
         if not verdict:
             progress = len(match.nodes) if self.quiet else REFUSED
             return Miss("its check returned False", match.node, progress)
-        rewrite = self.kind(match, self.function, self.name)
+        rewrite = self.kind(match, self.function, self.name, **self.traits)
         miss = rewrite._prepare(search)
         return rewrite if miss is None else miss
 
@@ -127,6 +129,8 @@ class PatternSet:
         sweep: int = 1,
         stage: Literal["pre_grad", "post_grad"] | None = None,
         name: str | None = None,
+        tolerance: float | None = None,
+        precompute: bool = False,
     ) -> Callable[[F], F]:
         """Decorates a function that is given the captures and computes the same results.
 
@@ -134,11 +138,13 @@ class PatternSet:
         or a function in plain PyTorch, matched before it. ``example`` returns arguments for that
         function: tensors of any size, and numbers, which are captured too.
         ``check(match)`` may return False or ``Refuse(reason)`` to leave a site alone.
+        ``tolerance`` and ``precompute`` are as in ``Pass``.
         """
+        register = functools.partial(self._register, tolerance=tolerance, precompute=precompute)
         if isinstance(pattern, CallFunction):
             if example is not None:
                 raise PluginError("a CallFunction pattern takes no example")
-            return self._register(Replacement, pattern, check, stage or "post_grad", sweep, name)
+            return register(Replacement, pattern, check, stage or "post_grad", sweep, name)
         if not callable(pattern):
             raise PluginError(f"a pattern is a CallFunction or a function, not {pattern!r}")
         name = name or getattr(pattern, "__name__", type(pattern).__name__)
@@ -150,7 +156,7 @@ class PatternSet:
             raise PluginError(f"pattern {name!r} is plain PyTorch, so its stage is 'pre_grad'")
         traced = TracedPattern(pattern, example, str(name))
         chosen = None if name == "<lambda>" else name
-        return self._register(Replacement, traced, check, "pre_grad", sweep, chosen)
+        return register(Replacement, traced, check, "pre_grad", sweep, chosen)
 
     def lower(
         self,
@@ -159,11 +165,12 @@ class PatternSet:
         check: Check | None = None,
         sweep: int = 1,
         name: str | None = None,
+        tolerance: float | None = None,
     ) -> Callable[[F], F]:
         """Decorates a handler that is given the captures as Inductor IR, and returns IR."""
         if not isinstance(pattern, CallFunction):
             raise PluginError(f"a lowering needs a CallFunction pattern, not {pattern!r}")
-        return self._register(Lowering, pattern, check, "post_grad", sweep, name)
+        return self._register(Lowering, pattern, check, "post_grad", sweep, name, tolerance)
 
     def _register(
         self,
@@ -173,6 +180,8 @@ class PatternSet:
         stage: str,
         sweep: int,
         name: str | None,
+        tolerance: float | None,
+        precompute: bool = False,
     ) -> Callable[[F], F]:
         if type(sweep) is not int or sweep not in SWEEPS:
             raise PluginError(f"sweep must be 0, 1 or 2, not {sweep!r}")
@@ -180,13 +189,15 @@ class PatternSet:
             raise PluginError(f"stage must be 'pre_grad' or 'post_grad', not {stage!r}")
         if not (check is None or callable(check)):
             raise PluginError(f"check must be a function of the match, not {check!r}")
+        check_traits(stage, tolerance, precompute)
+        traits = {"tolerance": tolerance, "precompute": precompute}
 
         def register(function: F) -> F:
             label = str(name or getattr(function, "__name__", type(function).__name__))
             if isinstance(pattern, TracedPattern):
                 pattern.name = label
             self._rules.append(
-                Rule(label, pattern, kind, function, check, stage, sweep, self.quiet)
+                Rule(label, pattern, kind, function, check, stage, sweep, self.quiet, traits)
             )
             self._indexes.clear()
             return function

@@ -8,9 +8,11 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
+from fxgraft.graph import closure
+from fxgraft.graph.values import leaves
 from fxgraft.patterns.match import WRONG_DETAIL, Miss
 from fxgraft.patterns.normal_form import spell
-from fxgraft.patterns.terms import Terms
+from fxgraft.patterns.terms import Term, Terms
 from fxgraft.patterns.writes import Writes
 
 SWEEPS = (0, 1, 2)
@@ -43,6 +45,12 @@ class Search:
             return []  # a no-op is left where it is
         return [form.op for form in chain[-1].forms]
 
+    def ops(self) -> set[str]:
+        """Every op in every spelling of the graph, the insides of composite ops included."""
+        calls = (self.terms.of(node) for node in self.graph.nodes if node.op == "call_function")
+        found = closure(calls, _operands)
+        return {form.op for term in found for form in term.forms}
+
     def spine(self, node: Node) -> list[set[str]]:
         if self._spine is None or self._spine[0] is not node:
             self._spine = node, self.terms.of(node).spine()
@@ -61,3 +69,7 @@ class Search:
         self.writes.add(new)
         self.terms.forget()
         self._spine = None
+
+
+def _operands(term: Term) -> list[Term]:
+    return [arg for form in term.forms for arg in leaves(form.args) if isinstance(arg, Term)]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._ops import OpOverload
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from fxgraft.graph.aliasing import written as written_by
 from fxgraft.graph.calls import parameters
@@ -20,6 +20,18 @@ from fxgraft.graph.values import leaves, tensors_in
 from fxgraft.patterns.writes import Writes
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+_TRANSPOSES = "fxgraft_transposes"
+
+
+def transposed_node(capture: Node) -> Node | None:
+    """The node whose transpose ``capture`` stands for, if it is not in the graph itself."""
+    return capture.meta.get(_TRANSPOSES)
+
+
+def in_graph(capture: Node) -> Node:
+    return transposed_node(capture) or capture
 
 
 class Form(NamedTuple):
@@ -149,6 +161,7 @@ class Terms:
         """A template is a pattern traced on its example, whose sizes say nothing."""
         self.writes, self._spell, self.is_template = writes, spell, is_template
         self._terms: dict[Any, Term] = {}
+        self._transposes: dict[Node, Node] = {}
 
     def forget(self) -> None:
         """Call after the graph has changed."""
@@ -177,6 +190,16 @@ class Terms:
             forms = [Form("written", (self.of(writer), places[0]))] if is_known else []
             self._terms[key] = self._new(forms, writer, node)
         return self._terms[key]
+
+    def transpose(self, matrix: Term) -> Node | None:
+        """A node outside the graph that a match may capture for the transpose of ``matrix``."""
+        source = matrix.holder
+        if source is None or self.is_template or matrix is not self.of(source):
+            return None
+        if source not in self._transposes:
+            node = self._transposes[source] = Graph().placeholder(f"{source.name}_t")
+            node.meta = source.meta | {"val": source.meta["val"].t(), _TRANSPOSES: source}
+        return self._transposes[source]
 
     def operand(self, value: Any, reader: Node) -> Any:
         if isinstance(value, Node):

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,13 +25,15 @@ from fxgraft.patterns import tracing
 from fxgraft.patterns.coverage import cover
 from fxgraft.patterns.match import WRONG_DETAIL, Match, Miss
 from fxgraft.patterns.search import Search
-from fxgraft.patterns.terms import FLOATS, Term, Terms
+from fxgraft.patterns.terms import FLOATS, Term, Terms, in_graph
 from fxgraft.patterns.tracing import Trace, parts
 from fxgraft.patterns.unify import Fit, Unifier
 
 _MAX_CANDIDATES = 32
 """Assignments of the inputs that are tried at one root. Each may cost a trace."""
 _MAX_NEIGHBOURS = 1024
+_MAY_VANISH = ("cast", "convert", "reshape", "slice", "permute", "aten.expand", "aten.dropout")
+"""Ops of a template that may do nothing at a site."""
 
 
 @dataclass(eq=False)
@@ -69,6 +71,15 @@ class TracedPattern:
             keys |= {form.op for form in root.forms}
         return keys
 
+    def absent_from(self, ops: Collection[str]) -> str | None:
+        """An op of the pattern that has no spelling among ``ops``."""
+        terms = (t for goal in self._traced[1].goals for t in parts(goal) if isinstance(t, Term))
+        spellings = [[form.op for form in term.forms] for term in terms if term.forms]
+        absent = (names[0] for names in spellings if not any(name in ops for name in names))
+        return min(
+            (op.removeprefix("aten.") for op in absent if op not in _MAY_VANISH), default=None
+        )
+
     @functools.cached_property
     def _spine(self) -> list[set[str]]:
         steps = self._traced[1].goals[0].spine()
@@ -92,7 +103,9 @@ class TracedPattern:
                 tried.add(key)
                 yield self._exactly(root, captures, search)
         if not tried:
-            yield loose.miss
+            miss = loose.miss
+            # If the root alone fits, the op that differs belongs to other code.
+            yield Miss(miss._reason, node, 1) if miss._progress == 1 < self.size - 1 else miss
 
     def _exactly(self, root: Term, captures: dict[str, Any], search: Search) -> Match | Miss:
         node = root.node
@@ -102,7 +115,8 @@ class TracedPattern:
         given = {name: c.holder if isinstance(c, Term) else c for name, c in captures.items()}
         traced = self._trace_at(node, given, search)
         if isinstance(traced, str):
-            return Miss(f"the pattern fails on these inputs: {traced}", place, WRONG_DETAIL)
+            # Its ops are there, on values that it cannot take: this is other code.
+            return Miss(f"the pattern fails on these inputs: {traced}", place, self.size)
         if not traced.goals:
             return Miss("the pattern does nothing on these inputs", place, WRONG_DETAIL)
         bound = {name: term for name, term in captures.items() if isinstance(term, Term)}
@@ -201,7 +215,7 @@ def _nearby(goal: Term, fit: Fit, anchor: Node) -> list[Node]:
     for part in (inside := parts(goal)):
         if isinstance(part, Term) and (found := fit.get(part) or fit.get(part.node)):
             term = found[0] if isinstance(found, list) else found
-            shared += [node] if (node := term.chain()[-1].holder) else []
+            shared += [in_graph(node)] if (node := term.chain()[-1].holder) else []
     if not shared:
         return []
     level = [min(sorted(shared), key=lambda node: len(node.users))]

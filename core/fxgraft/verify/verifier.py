@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import itertools
+import math
 import operator
 import time
 import warnings
@@ -102,20 +104,35 @@ class Verifier:
                 break  # there was nothing to vary
             previous = inputs
             try:
-                trial = _Trial(self._runner, site, before, inputs)
-                if mismatch := trial.compare(after):
-                    raise trial.blame(changes, mismatch)
+                self._check_in_runs(site, before, changes, inputs)
                 passed = True
             except Uncheckable as obstacle:
                 obstacles.append(obstacle)
         if not passed:
             raise obstacles[0]
 
+    def _check_in_runs(
+        self, site: Site, before: Frozen, changes: Sequence[Change], inputs: list[Any]
+    ) -> None:
+        """A change is compared with the graph after the last lossy one, whose error is not its."""
+        for tolerance, group in itertools.groupby(changes, lambda change: change.edit.tolerance):
+            run, trial = list(group), _Trial(self._runner, site, before, inputs, tolerance)
+            mismatch = trial.compare(run[-1].graph)
+            if mismatch and (tolerance is None or len(run) == 1):
+                raise trial.blame(run, mismatch)
+            for change in run:
+                if mismatch:  # errors add up, and the tolerance is for each site
+                    self._check_in_runs(site, before, [change], inputs)
+                before = change.graph
+
 
 class _Trial:
     """The old graph's results on one set of inputs."""
 
-    def __init__(self, runner: Runner, site: Site, before: Frozen, inputs: list[Any]) -> None:
+    def __init__(
+        self, runner: Runner, site: Site, before: Frozen, inputs: list[Any], tolerance: float | None
+    ) -> None:
+        self._tolerance = tolerance
         self._runner, self._site, self._before, self._inputs = runner, site, before, inputs
         self._expected = self._run_old()
 
@@ -151,6 +168,8 @@ class _Trial:
             raised.__cause__ = error
             return raised
         errors = {n: e for n, e in errors.items() if e.worst > floor(self._expected[n])}
+        if allowed := self._tolerance:
+            errors = {n: e for n, e in errors.items() if e.mean > allowed or e.worst == math.inf}
         if errors and (mismatch := self._beyond_rounding(after, errors)):
             return mismatch
         outputs = [value for name, value in self._expected.items() if name.startswith("output")]
@@ -211,6 +230,9 @@ class _Trial:
     ) -> Mismatch:
         name, error = wrong[0], errors[wrong[0]]
         others = f"; {len(wrong)} results differ in all" if len(wrong) > 1 else ""
+        if self._tolerance:
+            others += f"; its mean error is {error.mean:.3g}, against a tolerance of "
+            others += f"{self._tolerance:g}"
         return Mismatch(
             f"verify found that {name} {error}{others}",
             result=name,

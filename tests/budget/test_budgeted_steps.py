@@ -1,0 +1,161 @@
+"""A step under ``budget.peak``: eager's values, and a measured peak within the budget."""
+
+import logging
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import CheckpointPolicy
+
+import fxgraft
+from fxgraft import graph
+from fxgraft.measure import MIB, peak_memory
+from fxgraft.testing import plugin
+from support.losses import assert_same
+
+aten = torch.ops.aten
+LAYERS, ROWS, WIDTH = 6, 2048, 32
+
+
+def layers(extra=lambda: torch.nn.Identity()):
+    def block():
+        up, down = torch.nn.Linear(WIDTH, 4 * WIDTH), torch.nn.Linear(4 * WIDTH, WIDTH)
+        return torch.nn.Sequential(up, torch.nn.GELU(), down, extra())
+
+    return torch.nn.Sequential(*(block() for _ in range(LAYERS)))
+
+
+def training(model, peak=None, **options):
+    """A function of the input that returns the loss and the gradients."""
+
+    def loss(x):
+        for block in model:
+            x = x + block(x)
+        return x.square().mean()
+
+    if peak is not None:
+        torch.compiler.reset()
+        options |= {"budget.peak": peak, "on_error": "raise"}
+        dynamic = options.pop("dynamic", None)
+        loss = torch.compile(loss, backend="fxgraft", options=options, dynamic=dynamic)
+    return lambda x: (result := loss(x), torch.autograd.grad(result, [*model.parameters()]))
+
+
+def plan_of(report):
+    return next(remark.data for remark in report.remarks if "peak_bytes" in remark.data)
+
+
+def test_the_measured_peak_fits_the_budget_and_falls_with_it():
+    model, x, peaks = layers(), torch.randn(ROWS, WIDTH), []
+    expected = training(model)(x)
+    for budget in (10 * MIB, 5 * MIB):
+        step = training(model, budget)
+        assert_same(step(x), expected)
+        peaks.append(peak_memory(lambda: step(x)))  # noqa: B023
+        assert peaks[-1] <= budget
+    assert peaks[1] < peaks[0] < peak_memory(lambda: training(model)(x))
+
+
+def test_no_plan_grows_as_the_budget_falls(no_codegen):
+    model, x, plans = layers(), torch.randn(ROWS, WIDTH), []
+    for share in ("100%", "70%", "45%", "min"):
+        with fxgraft.record() as report:
+            training(model, share)(x)
+        plans.append(plan_of(report))
+    peaks, times = ([plan[key] for plan in plans] for key in ("peak_bytes", "seconds"))
+    assert peaks == sorted(peaks, reverse=True) and times[0] < times[-1]
+    assert all(plan["peak_bytes"] <= plan["budget_bytes"] for plan in plans[:-1])
+
+
+def test_if_nothing_fits_the_smallest_plan_runs_and_says_what_it_needs(no_codegen, caplog):
+    model, x = layers(), torch.randn(ROWS, WIDTH)
+    with fxgraft.record() as report, caplog.at_level(logging.WARNING, "fxgraft"):
+        assert_same(training(model, "3KiB")(x), training(model)(x))
+    [remark] = [remark for remark in report.remarks if "needed_bytes" in remark.data]
+    assert f"[{ROWS}, {WIDTH}] from" in remark.message and caplog.text.count("nothing fits") == 1
+
+
+def test_dropout_and_batch_norm_give_eagers_values():
+    def run(peak, **options):
+        torch.manual_seed(0)
+        model = layers(lambda: torch.nn.Sequential(torch.nn.BatchNorm1d(WIDTH), torch.nn.Dropout()))
+        loss, gradients = training(model[:2], peak, **options)(torch.randn(ROWS, WIDTH))
+        return loss, gradients, [*model.buffers()]
+
+    with fxgraft.record() as report:
+        actual = run("min", inductor={"fallback_random": True})
+    torch.testing.assert_close(actual, run(None), atol=1e-5, rtol=1e-3)
+    assert plan_of(report)["recomputed"]
+
+
+def test_a_larger_batch_is_planned_again(no_codegen):
+    model = layers()
+    step, plans = training(model, 10 * MIB, dynamic=True), []
+    for rows in (500, 490, 2000):
+        with fxgraft.record() as report:
+            assert_same(step(x := torch.randn(rows, WIDTH)), training(model)(x))
+        plans += [plan_of(report)] if report.remarks else []
+    assert len(plans) == 2 and plans[0]["seconds"] < plans[1]["seconds"]
+    assert all(plan["peak_bytes"] <= 10 * MIB for plan in plans)
+
+
+def test_a_whole_step_graph_fits_too():
+    model, x = layers(), torch.randn(ROWS, WIDTH)
+
+    def whole(x):
+        loss, gradients = training(model)(x)
+        return loss.detach(), gradients
+
+    with torch._dynamo.config.patch(trace_autograd_ops=True):
+        options = {"budget.peak": "6MiB", "on_error": "raise"}
+        step = torch.compile(whole, backend="fxgraft", fullgraph=True, options=options)
+        assert_same(step(x), whole(x))
+        assert peak_memory(lambda: step(x)) <= 6 * MIB
+
+
+def in_bf16(saved):
+    def offer(node):
+        def cast(dtype):
+            return lambda editor, value: editor.cast(value, dtype)
+
+        def apply():
+            graph.save_as(node, cast(torch.bfloat16), cast(torch.float32))
+
+        return fxgraft.Offer("compress", [node], graph.nbytes(node) // 2, 1e-7, apply)
+
+    return [offer(n) for n in saved if graph.is_tensor(n) and graph.value(n).dtype == torch.float32]
+
+
+def test_a_third_party_may_offer_to_save_in_bf16():
+    model, x = layers(), torch.randn(ROWS, WIDTH)
+    plugins = [plugin("halves", memory_offers=in_bf16)]
+    step = training(model, 10 * MIB, plugins=plugins, disable=["remat", "chunking"])
+    with fxgraft.record() as report:
+        assert_same(step(x), training(model)(x), 1e-2)
+    assert "halves's offers to compress" in str(report)
+    assert peak_memory(lambda: step(x)) <= 10 * MIB
+
+
+def test_a_policy_is_asked_in_ordinary_training(no_codegen):
+    def everything(node):
+        return CheckpointPolicy.MUST_RECOMPUTE
+
+    def saved_bytes(**options):
+        sizes, loss = [], lambda x: F.gelu(F.gelu(x @ weight) @ weight.T).sum()
+        torch.compiler.reset()
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda t: sizes.append(t.nbytes) or t, lambda t: t
+        ):
+            result = torch.compile(loss, backend="fxgraft", options=options)(x)
+        assert_same(torch.autograd.grad(result, weight), torch.autograd.grad(loss(x), weight))
+        return sum(sizes)
+
+    x, weight = torch.randn(256, 8), torch.randn(8, 64, requires_grad=True)
+    least = saved_bytes(plugins=[plugin("all", checkpoint_policy=everything)])
+    assert least < x.nbytes * 2 < saved_bytes()
+
+
+@pytest.mark.parametrize("peak", ["0", "lots", "0%", "-5%"])
+def test_a_bad_budget_is_refused(peak):
+    with pytest.raises(fxgraft.OptionError, match="budget"):
+        fxgraft.inductor_config({"budget.peak": peak})

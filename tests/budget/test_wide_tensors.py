@@ -1,0 +1,27 @@
+"""Any wide tensor is tiled: by chunking alone if it ends in a loss, and else under a budget."""
+
+import pytest
+import torch
+
+from cases.wide_programs import LOSSES, WIDE
+from fxgraft.measure import peak_memory
+from support.losses import assert_same
+
+ROWS, DIM, VOCAB = 2048, 16, 2048
+LARGE = 4 * ROWS * VOCAB
+_LOSSES = ["symmetric_ranking", "max_pooled_logits", "masked_assignment", "diagonal_positives"]
+
+
+@pytest.mark.parametrize("name", [*WIDE, *_LOSSES, "project_then_select"])
+def test_the_peak_is_a_fraction_of_the_wide_tensor(name):
+    fn, inputs = (WIDE | LOSSES)[name](ROWS, DIM, VOCAB)
+    options = {"budget.peak": "6MiB"} if name in WIDE else {"chunking.chunk_bytes": "512KiB"}
+
+    def step(fn):
+        loss = fn(*inputs)
+        return loss, torch.autograd.grad(loss, [x for x in inputs if x.requires_grad])
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        compiled = torch.compile(fn, backend="fxgraft", options=options | {"on_error": "raise"})
+        assert_same(step(compiled), step(fn), 1e-4)
+        assert peak_memory(lambda: step(compiled)) <= 0.4 * LARGE
