@@ -72,10 +72,16 @@ def test_a_large_matmul_that_is_no_loss_is_left_alone_in_silence(rest):
     assert not report.remarks
 
 
-def test_indexing_across_rows_is_declined_with_the_op_and_line():
-    [remark] = remarks_for(*TRAPS["gather_across_rows"](ROWS, DIM, VOCAB))
-    assert remark.status == "declined" and "aten.gather" in remark.message
-    assert "loss_heads.py:" in remark.source
+def test_an_op_across_rows_is_declined_with_the_op_and_line():
+    module = Head(DIM, VOCAB, lambda z, y: F.cross_entropy(z.cumsum(0), y))
+    [remark] = remarks_for(module, _flat(ROWS, DIM, VOCAB))
+    assert remark.status == "declined" and "aten.cumsum" in remark.message
+    assert "test_decisions.py:" in remark.source
+
+
+def test_a_gather_across_rows_is_chunked():
+    remarks = remarks_for(*TRAPS["gather_across_rows"](ROWS, DIM, VOCAB))
+    assert remarks[-1].status == "applied"
 
 
 @pytest.mark.parametrize(
