@@ -60,8 +60,7 @@ def pin(gm: GraphModule, ctx: fxgraft.Context) -> bool:
             starts.append(node)
             earlier |= present
             present, copies = set(), {}
-    fences.insert_fences(gm.graph, starts)
-    fences.free_early(gm.graph)
+    fences.insert_fences(gm.graph, starts, free_early=True)
     gm.graph.eliminate_dead_code()
     ctx.remark("applied", f"pinned the planned order with {len(starts)} fences")
     return True

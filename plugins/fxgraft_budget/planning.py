@@ -30,7 +30,8 @@ class Round:
         self.step = step = Step(gm.graph, partial(guess_size, assume=bounds))
         self.untouched = step.run(Choice(step.given))
         waiting = (b for b in self.untouched.wanted if b in self.untouched.last_forward)
-        saved = [*filter(is_call, (step.buffers[buffer].node for buffer in sorted(waiting)))]
+        holders = (step.buffers[buffer].node for buffer in sorted(waiting))
+        saved = [node for node in holders if node is not None and is_call(node)]
         answers = ctx.ask_all("memory_offers", gm=gm, saved=saved)
         answers = [answer for answer in answers if not isinstance(answer.value, fxgraft.Refuse)]
         self._answers = {id(offer): answer for answer in answers for offer in answer.value}
@@ -74,6 +75,7 @@ class Round:
             for index, kernel in enumerate(step.kernels)
             if not kernel.is_backward and index not in run.choice.recomputed
             for node in (kernel.node, *(buffer.node for buffer in kernel.makes))
+            if node is not None
         }
         tangents = filter(is_tangent, self._graph.find_nodes(op="placeholder"))
         late = closure(tangents, lambda node: node.users)

@@ -22,7 +22,8 @@ def _symbols(graph: Graph) -> dict[Any, torch.SymInt]:
     sizes = [size for node in inputs for tensor in tensors(node) for size in tensor.shape]
     parts = {s for size in sizes for s in getattr(size_key(size), "free_symbols", ())}
     sizes += [value(node) for node in inputs if isinstance(value(node), torch.SymInt)]
-    return {size_key(s): s for s in sizes if size_key(s) in parts and size_hint(s) is not None}
+    symbolic: list[Any] = [size for size in sizes if size_key(size) in parts]
+    return {size_key(s): s for s in symbolic if size_hint(s) is not None}
 
 
 def candidates(graph: Graph) -> Iterator[Bounds]:

@@ -120,10 +120,10 @@ class Step:
         self._scratch = [kernel.scratch for kernel in kernels]
         remade = [index for index, kernel in enumerate(kernels) if is_remade(kernel)]
         for index in remade:
-            for buffer in self.makes[index]:
-                self._sizes[buffer] = 0
-                for reader in self.readers[buffer]:
-                    self._scratch[reader] += self.buffers[buffer].size
+            for made in self.makes[index]:
+                self._sizes[made] = 0
+                for reader in self.readers[made]:
+                    self._scratch[reader] += self.buffers[made].size
                     self.reads[reader] = list({*self.reads[reader], *self.reads[index]})
         self.given = tagged | {index for index in remade if not self.is_backward[index]}
         """The kernels that every plan recomputes, with those of the user's checkpoints."""

@@ -107,7 +107,7 @@ class _Tiler:
     def of_activation(self, seed: Node, wide: Collection[Node]) -> list[fxgraft.Offer]:
         if any(_is_returned(n) or effect_of(n) & IMMOVABLE or _is_saved(n) for n in wide):
             return []
-        rank, offers = len(shape(seed)), []
+        rank, offers = len(shape(seed)), list[fxgraft.Offer]()
         # A batch is split first: its matrices keep their sizes, and need no sum over the chunks.
         for dim in [0, 1] if packet(seed) is aten.bmm else [rank - 2]:
             kind = (dim, *sorted((str(n.target), str(n.meta.get("val"))) for n in wide))

@@ -19,7 +19,8 @@ class Obstacles:
         self._owner = owners(graph.nodes)
         self._is_partitioned = any(map(is_tangent, graph.find_nodes(op="placeholder")))
         # A partitioned forward updates its inputs before the backward, wherever the update stands.
-        end = len(self._index) if self._is_partitioned else max(map(self._index.get, in_backward))
+        places = (self._index[node] for node in in_backward)
+        end = len(self._index) if self._is_partitioned else max(places)
         writes = [(node, self._owner[t]) for node in graph.nodes for t in written(node)]
         self._last_write = {
             buffer: self._index[node] for node, buffer in writes if self._index[node] <= end

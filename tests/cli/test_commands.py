@@ -13,7 +13,7 @@ def test_plugins_lists_origins_hooks_order_options_and_failures(site, monkeypatc
         "1. chunking  fxgraft",
         "propagate_chunk, propagate_scale",
         "chunking.chunk_bytes = 1048576",
-        "joint: chunking",
+        "joint: remat_policy",
         "broken 1.0, failed: failed to import: ModuleNotFoundError",
         "unwanted 1.0, disabled",
     ):

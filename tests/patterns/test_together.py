@@ -185,3 +185,21 @@ def test_an_observer_runs_once_in_each_step(stage):
     [(label, value)] = observed
     assert label == "tanh"
     torch.testing.assert_close(value, x.tanh())
+
+
+def test_a_miss_names_the_rule_that_took_its_op():
+    taker = one_rule(torch.tanh, lambda x: 2 * (2 * x).sigmoid() - 1, example=[X], sweep=0)
+    late = one_rule(lambda x: x.exp().tanh(), torch.clone, example=[X], name="late")
+    backend = PreGrad(serving(taker, "taker"), late)
+    check_against_eager(lambda x: x.sin().tanh(), backend, X)
+    assert "no tanh is left after the pattern 'tanh' of plugin 'taker'" in backend.why_not
+
+
+def test_a_miss_does_not_point_at_code_of_another_kind():
+    def attention(q, k, v, scale):
+        return (q @ k.transpose(-2, -1) * scale).softmax(-1) @ v
+
+    rules = one_rule(attention, attention, example=[*torch.empty(3, 2, 4, 8), 0.3])
+    backend = PreGrad(rules)
+    check_against_eager(lambda x, w: rms_norm(x, w[0], 1e-3) @ w, backend, X, W)
+    assert "the graph has no" in backend.why_not and "softmax" in backend.why_not

@@ -6,6 +6,7 @@ import argparse
 import copy
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from rich.console import Console
@@ -43,7 +44,7 @@ class Trainer:
         model: SmallLM | HubLM,
         backend: str,
         device: str,
-        options: dict[str, str] | None = None,
+        options: dict[str, Any] | None = None,
     ) -> None:
         self.losses: list[float] = []
         self.times: list[float] = []

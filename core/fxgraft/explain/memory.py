@@ -55,7 +55,9 @@ def partitioned(forward: Frozen, backward: Frozen | None, names: Sequence[str]) 
         assert node is not None
         if buffer.is_scratch:
             return "tiled" if "tiled_bytes" in node.meta else "scratch"
-        if is_tangent(node) or is_backward(node):
+        # The partitioner marks all of the second graph as backward, and only its tag tells more.
+        is_copy = node.meta.get("partitioner_tag") == "is_forward"
+        if is_tangent(node) or (is_backward(node) and not is_copy):
             return "gradient"
         if node.graph is not first:
             return "recomputed"

@@ -76,7 +76,9 @@ class Trace(Instrument):
     def peak(self) -> dict[str, Any] | None:
         """What is alive at the peak of the graphs that are compiled, if any was."""
         first = self._latest.get("forward") or self._latest.get("inference")
-        return first and memory.partitioned(first, self._latest.get("backward"), self._output_names)
+        if first is None:
+            return None
+        return memory.partitioned(first, self._latest.get("backward"), self._output_names)
 
     @contextlib.contextmanager
     def around_stage(self, site: Site, gm: GraphModule) -> Iterator[None]:

@@ -115,7 +115,7 @@ def kernels_of(graph: Graph, *, size: Callable[[Any], int] = guess_size) -> list
         for node in relaid
     }
     held, read = _holdings(steps, size, copies)
-    overwritable, late, kernels = _overwritable(steps, read), set(), []
+    overwritable, late, kernels = _overwritable(steps, read), set[Step](), []
     for step in steps:
         node = step.node
         if step.host is not node or is_backward(node) or not late.isdisjoint(step.inputs):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 from fxgraft.errors import CompileError, PluginError
 from fxgraft.host.instruments import Failure, Instrument, Rejected, Site
@@ -19,6 +19,11 @@ PLUGIN_FAULTS = (Exception, SystemExit)
 
 class _Raised(PluginError):
     """A failure under ``on_error="raise"``, on its way out through the passes that asked."""
+
+
+def is_fatal(error: BaseException | None) -> TypeGuard[BaseException]:
+    """Whether it is meant to stop the compile."""
+    return isinstance(error, (CompileError, _Raised))
 
 
 class Containment:
@@ -55,7 +60,7 @@ class Containment:
         data: Mapping[str, Any] | None = None,
     ) -> None:
         """Take ``plugin`` out of this compile and report why, or raise if the user asked to."""
-        if isinstance(cause, (CompileError, _Raised)):
+        if is_fatal(cause):
             raise cause
         self.state.failed.add(plugin)
         source, data = source or self.source, dict(data or {})

@@ -13,7 +13,7 @@ from fxgraft.graph import BadGraph, source_of
 from fxgraft.graph.checks import check
 from fxgraft.graph.snapshot import Snapshot
 from fxgraft.graph.source import first_source
-from fxgraft.host.containment import PLUGIN_FAULTS
+from fxgraft.host.containment import PLUGIN_FAULTS, is_fatal
 from fxgraft.host.discovery import Plugin
 from fxgraft.host.host import Host
 from fxgraft.host.instruments import Edit, Rejected, Site
@@ -102,7 +102,8 @@ def attempt(
             source = error.edit.source
         if isinstance(error, (Rejected, BadGraph)):
             culprit, message = _with_advisers(host, plugin, message)
-        if not host.state.failed - failed_before - {plugin.name}:  # or it has named the culprit
+        has_named_another = host.state.failed - failed_before - {plugin.name}
+        if not has_named_another or is_fatal(error):
             host.fail(culprit, message, site, source=source, cause=error)
     # Again without the adviser, if it was to blame.
     return attempt(host, plugin, label, site, gm, edit, tolerance)

@@ -24,7 +24,7 @@ from torch.fx.node import has_side_effect
 
 from fxgraft.inductor.draws import follows_eager, is_opaque
 
-__all__ = ["free_early", "insert_fences", "materialize"]
+__all__ = ["insert_fences", "materialize"]
 
 _LIBRARY = torch.library.Library("fxgraft", "FRAGMENT")
 _LIBRARY.define("fence() -> ()")
@@ -42,30 +42,26 @@ PIN = has_side_effect(torch.ops.fxgraft.pin.default)
 _MAX_AWAITED = 64
 
 
-def insert_fences(graph: Graph, before: Collection[Node]) -> None:
+def insert_fences(graph: Graph, before: Collection[Node], *, free_early: bool = False) -> None:
     """Put a fence before each of these nodes.
 
-    With ``fallback_random``, the graph's random draws then keep their order too.
+    With ``fallback_random``, the graph's random draws then keep their order too. With ``free_early``,
+    each buffer is freed after its last use. Inductor would keep some for a later one of their size:
+    as many as fit below its own estimate of the peak, which lacks the ops' scratch space.
     """
     # A fence orders the kernels behind it, so one more must follow the last of them.
     for node in (*before, graph.output_node()):
         with graph.inserting_before(node):
             mark(graph, _FENCE)
+    if free_early:
+        with graph.inserting_before(graph.output_node()):
+            mark(graph, _FREE_EARLY)
 
 
 def materialize(node: Node) -> None:
     """Compute ``node`` into a buffer where it stands, rather than inline in its later users."""
     with node.graph.inserting_after(node):
         mark(node.graph, _MATERIALIZE, node)
-
-
-def free_early(graph: Graph) -> None:
-    """Free each buffer after its last use. Inductor would keep some for a later one of their size.
-
-    It keeps as many as fit below its own estimate of the peak, which lacks the ops' scratch space.
-    """
-    with graph.inserting_before(graph.output_node()):
-        mark(graph, _FREE_EARLY)
 
 
 def missing_from_lowering(name: str) -> str | None:
@@ -126,7 +122,7 @@ def _lower_free_early() -> None:
     from torch._inductor import config
     from torch._inductor.virtualized import V
 
-    V.graph.codegen = config.patch(allow_buffer_reuse=False)(V.graph.codegen)
+    V.graph.codegen = config.patch(allow_buffer_reuse=False)(V.graph.codegen)  # type: ignore[method-assign]
 
 
 def _lower_fence() -> None:

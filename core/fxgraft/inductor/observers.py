@@ -24,7 +24,7 @@ _library.define("observe(str call, Tensor[] tensors, SymInt[] sizes) -> ()")
 
 
 def _observe(call: str, tensors: Sequence[torch.Tensor], sizes: Sequence[int]) -> None:
-    readers = {"tensor": tensors.__getitem__, "size": sizes.__getitem__}
+    readers: Any = {"tensor": tensors.__getitem__, "size": sizes.__getitem__}
     op, args, kwargs = decode(_parsed(call), readers)
     op(*args, **kwargs)
 

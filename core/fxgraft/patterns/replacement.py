@@ -52,9 +52,11 @@ class Replacement(Rewrite):
     def _of_inputs(self, inputs: list[Node]) -> Callable[..., Any]:
         """The function, taking the nodes among the captures once each, and nothing else."""
         function, positions = self.function, {node: index for index, node in enumerate(inputs)}
-        arguments = map_arg(
-            self._arguments(), lambda n: _Input(positions[in_graph(n)], n in positions)
-        )
+
+        def as_input(node: Node) -> Any:
+            return _Input(positions[in_graph(node)], node in positions)
+
+        arguments = map_arg(self._arguments(), as_input)
 
         def replacement(*values: Any) -> Any:
             args, kwargs = _fill(arguments, values)

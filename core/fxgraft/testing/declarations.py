@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import itertools
 import typing
-from typing import Any, get_args
+from typing import Any
 
 from fxgraft.errors import PluginError
 from fxgraft.report import Remark, Status
@@ -46,7 +46,7 @@ def check_options(host: Host) -> Any:
 
 
 def check_observer(host: Host) -> None:
-    """Check that ``observe_remark`` takes every kind of remark, and changes none."""
+    """Check that ``observe_remark`` takes remarks of every outcome and origin, and changes none."""
     __tracebackhide__ = True
     subject = host._subject
     observers = host._start([]).implementers("observe_remark")
@@ -54,7 +54,9 @@ def check_observer(host: Host) -> None:
         raise AssertionError(f"{subject} has no observe_remark, so there is nothing to check.")
     real = host._start(on_error="raise")
     sites = [("", "load", "", {}), ("model.py:7", "post_grad", "backward", {"rows": [1, 2]})]
-    for status, cached, site in itertools.product(get_args(Status), (False, True), sites):
+    # Not "info": an observer that passed this check in a release must pass it in every later one.
+    statuses: list[Status] = ["applied", "declined", "failed"]
+    for status, cached, site in itertools.product(statuses, (False, True), sites):
         source, stage, phase, data = copy.deepcopy(site)
         remark = Remark("other", status, "a message", source, cached, stage, phase, data)
         try:

@@ -48,7 +48,7 @@ def _picks_one(node: Node, layout: Layout | None) -> int | None:
     table = shape(named["self"])
     dim = named["dim"] % len(table)
     expected = [1 if other == dim else size for other, size in enumerate(table)]
-    operands = [named["index"], *filter(is_tensor, [named.get("src")])]
+    operands = [named[name] for name in ("index", "src") if is_tensor(named.get(name))]
     fits = all(same_size(shape(operand), expected) for operand in operands)
     return dim if fits and layout is not None and layout.dims == (dim,) else None
 

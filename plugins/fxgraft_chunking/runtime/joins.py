@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
@@ -22,7 +20,7 @@ def join(kind: str, total: Tensor, partial: Tensor, is_first: bool) -> None:
         (torch.maximum if kind == "amax" else torch.minimum)(total, partial, out=total)
 
 
-def partial_softmax(scores: Tensor, dims: Sequence[int]) -> Tensor:
+def partial_softmax(scores: Tensor, dims: list[int]) -> Tensor:
     """The maximum, and the sum of the exponentials relative to it. "logsumexp" joins such pairs."""
     largest = scores.amax(dims, keepdim=True)
     shift = torch.where(largest.isinf(), 0, largest)
