@@ -18,6 +18,8 @@ from fxgraft_budget.step import Choice, Run, Step
 
 _RUNG = 0.03
 """The least share by which a plan is smaller than the one before. The model's error varies less."""
+_FINE_UP_TO = 1500
+"""A graph with more kernels than this takes longer strides, to keep the simulations few."""
 _LAST_RUNG = 0.01
 _PATIENCE = 16
 """It gives up after this many simulations in a row that do not lower the peak."""
@@ -116,7 +118,7 @@ class Search:
         moves.sort(key=lambda move: -move.frees / max(move.seconds, _FREE))
         batch: list[Move] = []
         touched: set[int] = set()
-        missing = run.peak * _RUNG / 2
+        missing = run.peak * _RUNG / 2 * min(max(1, len(self.step.kernels) / _FINE_UP_TO) ** 2, 8)
         for move in moves:
             if missing > 0 and touched.isdisjoint(move.buffers):
                 batch.append(move)

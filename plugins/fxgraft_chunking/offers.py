@@ -7,7 +7,8 @@ trial, so that a deep model takes no longer to price than a shallow one.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -27,6 +28,8 @@ from fxgraft.graph import (
     packet,
     seconds,
     shape,
+    size_key,
+    tensors,
     views_of,
 )
 from fxgraft_chunking import estimates, remarks
@@ -110,8 +113,7 @@ class _Tiler:
         rank, offers = len(shape(seed)), list[fxgraft.Offer]()
         # A batch is split first: its matrices keep their sizes, and need no sum over the chunks.
         for dim in [0, 1] if packet(seed) is aten.bmm else [rank - 2]:
-            kind = (dim, *sorted((str(n.target), str(n.meta.get("val"))) for n in wide))
-            kind += tuple(sorted(str(user.target) for node in wide for user in node.users))
+            kind = (dim, frozenset(Counter(map(_likeness, wide)).items()))
             if kind not in self._trials:
                 try:
                     self._trials[kind] = write_loops(
@@ -167,6 +169,11 @@ def _scratch(written: Written, chunk_rows: int) -> int:
         scratch.bytes(chunk_rows) + nbytes(call) - max(map(nbytes, call.users))
         for call, scratch in written.loops.items()
     )
+
+
+def _likeness(node: Node) -> Hashable:
+    results = [(t.dtype, *map(size_key, t.shape)) for t in tensors(node)]
+    return node.target, *results, frozenset(user.target for user in node.users)
 
 
 def _is_returned(node: Node) -> bool:

@@ -30,7 +30,7 @@ _SIZE_QUERIES |= {"sym_size", "sym_stride", "sym_numel", "sym_storage_offset"}
 
 def is_view(node: Node) -> bool:
     """Whether the node only renames memory that exists already. Unpacking a result does."""
-    target = invocation(node).target
+    target = node.target if isinstance(node.target, OpOverload) else invocation(node).target
     if isinstance(target, OpOverload):
         return target.is_view or target is torch.ops.aten._unsafe_view.default
     return unpacked(node) is not None

@@ -113,8 +113,13 @@ def packet(argument: Any) -> Any:
 def op_name(target: Any) -> str:
     """A short name: "mean" for ``aten.mean.dim`` and ``torch.mean``, or "acme.norm"."""
     if isinstance(target, OpOverload):
-        return str(target.overloadpacket).removeprefix("aten.")
+        return _packet_name(target)
     return str(getattr(target, "__name__", target))
+
+
+@functools.cache
+def _packet_name(op: OpOverload) -> str:
+    return str(op.overloadpacket).removeprefix("aten.")
 
 
 def bare_name(target: Any) -> str:

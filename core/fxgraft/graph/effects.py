@@ -12,8 +12,8 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import GraphModule, Node
 from torch.fx.node import _side_effectful_functions
 
-from fxgraft.graph.aliasing import written
-from fxgraft.graph.calls import Invocation, attribute, invocation, is_lowering
+from fxgraft.graph.aliasing import MAY_WRITE, written
+from fxgraft.graph.calls import Invocation, attribute, invocation, is_lowering, parameters
 from fxgraft.graph.collectives import COMMUNICATION, communicates, kind_of
 from fxgraft.graph.values import is_scalar
 
@@ -50,7 +50,15 @@ def effect_of(node: Node) -> Effect:
     """The node's effects, with those of the subgraphs that it runs."""
     if not node.op.startswith("call"):
         return Effect.NONE
+    if isinstance(node.target, OpOverload) and _is_pure(node.target) and MAY_WRITE not in node.meta:
+        return Effect.NONE
     return _of_call(node) | Effect.WRITES if written(node) else _of_call(node)
+
+
+@functools.cache
+def _is_pure(op: OpOverload) -> bool:
+    """Whatever its arguments are. Most ops are, and every analysis asks about every node."""
+    return not (_of_op(op) or op._schema.is_mutable or "running_mean" in parameters(op).names)
 
 
 def _of_call(node: Node) -> Effect:

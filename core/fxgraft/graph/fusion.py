@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -39,41 +38,44 @@ _WORTH_STORING = 1.5
 _SLOW_ON_A_CPU = {"exp", "log", "log1p", "log2", "log10", "sigmoid", "tanh"}
 
 
-@dataclass(eq=False)
 class Step:
     """One computation of a node's value."""
 
-    node: Node
-    host: Node
-    """The node that it runs for: itself, or the first node of the backward that needs it again."""
-    inputs: list[Step]
-    storages: dict[int, Any]
-    """The bytes of each fake storage of its results."""
-    users: list[Step] = field(default_factory=list)
-    is_fused: bool = False
-
-    def __post_init__(self) -> None:
-        node = self.node
+    def __init__(self, node: Node, inputs: list[Step]) -> None:
+        self.node = self.host = node
+        """It runs for its host: itself, or the first node of the backward that needs it again."""
+        self.inputs, self.users, self.is_fused = inputs, list[Step](), False
+        self.storages = _storages(node)
+        """The bytes of each fake storage of its results."""
         self.name = bare_name(node.target) if is_call(node) else ""
-        self.bases = [s for s in self.inputs if not self.storages.keys().isdisjoint(s.storages)]
+        self.bases = [s for s in inputs if not self.storages.keys().isdisjoint(s.storages)]
         if not self.bases and _keeps_memory(node, self.name):
             # After an edit, its example value may still be a view of the node that was replaced.
-            self.bases, self.storages = self.inputs[:1], self.inputs[0].storages
+            self.bases, self.storages = inputs[:1], inputs[0].storages
         self.inlines = not self.bases and (
             self.name in _INLINED or is_pointwise(node) or _is_one_hot(node) or _is_compared(node)
         )
         self.is_generated = self.inlines or self.name in _REDUCTIONS
         self.moves_elements = self.name in _MOVES and not _is_prefix(node, self.name)
         self.moves_elements |= self.name == "clone" and not self.bases
-        for source in self.inputs:
+        for source in inputs:
             source.users.append(self)
+
+    def again(self, host: Node, inputs: list[Step]) -> Step:
+        """The same computation on these copies of its inputs."""
+        step = object.__new__(Step)
+        vars(step).update(vars(self), host=host, inputs=inputs, users=[])
+        step.bases = [new for new, old in zip(inputs, self.inputs) if old in self.bases]
+        for source in inputs:
+            source.users.append(step)
+        return step
 
 
 def steps_of(nodes: Sequence[Node], fusion: bool, frugal: bool = False) -> list[Step]:
     """``frugal`` stores what saves memory by being stored, and else no value for a later kernel."""
     first: dict[Node, Step] = {}
     for node in nodes:
-        first[node] = Step(node, node, [first[n] for n in node.all_input_nodes], _storages(node))
+        first[node] = Step(node, [first[n] for n in node.all_input_nodes])
     if not fusion:
         return list(first.values())
     _fuse(list(first.values()))
@@ -169,7 +171,7 @@ def _with_recomputation(first: dict[Node, Step]) -> list[Step]:
             needed = [*closure([host], lambda node: filter(is_missing, node.all_input_nodes))]
         for node in sorted(needed, key=position.__getitem__):
             inputs = [own.get(source) or forward[source] for source in node.all_input_nodes]
-            own[node] = Step(node, host, inputs, first[node].storages, [], first[node].is_fused)
+            own[node] = first[node].again(host, inputs)
             steps.append(own[node])
     return steps
 

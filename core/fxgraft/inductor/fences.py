@@ -45,9 +45,10 @@ _MAX_AWAITED = 64
 def insert_fences(graph: Graph, before: Collection[Node], *, free_early: bool = False) -> None:
     """Put a fence before each of these nodes.
 
-    With ``fallback_random``, the graph's random draws then keep their order too. With ``free_early``,
-    each buffer is freed after its last use. Inductor would keep some for a later one of their size:
-    as many as fit below its own estimate of the peak, which lacks the ops' scratch space.
+    With ``fallback_random``, the graph's random draws then keep their order too.
+
+    With ``free_early``, each buffer is freed after its last use. Inductor would keep some for a
+    later one of their size: as many as fit below its estimate of the peak, which lacks scratch.
     """
     # A fence orders the kernels behind it, so one more must follow the last of them.
     for node in (*before, graph.output_node()):
