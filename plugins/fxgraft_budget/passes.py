@@ -45,13 +45,18 @@ def choose_edits(gm: GraphModule, ctx: fxgraft.Context) -> None:
     for bounds in sizing.candidates(gm.graph) if share is None else [{}]:
         current = Round(gm, bounds, ctx)
         untouched = current.inductors_peak()
-        budget = ctx.options.peak if share is None else int(share * untouched)
+        budget = ctx.options.peak if share is None else int(_cautious(share) * untouched)
         run = current.best(int(budget / _MARGIN))
         if run.peak * _MARGIN <= budget:
             sizing.guard(gm.graph, bounds)
             break
     goal = _goals[gm] = Goal(budget, untouched, bounds)
     _edit(gm, current, run, goal)
+
+
+def _cautious(share: float) -> float:
+    """The estimate of Inductor's peak can be a few percent too high."""
+    return share if share >= 1 else 0.95 * share
 
 
 def choose_recomputation(gm: GraphModule, ctx: fxgraft.Context) -> bool:

@@ -22,6 +22,7 @@ from fxgraft.graph import (
     views_of,
 )
 from fxgraft.inductor import fences
+from fxgraft_budget.runs import end_run_after, ends_run
 from fxgraft_budget.step import is_remade
 
 _RESHAPES = (torch.ops.aten.view.default, torch.ops.aten.reshape.default)
@@ -52,6 +53,10 @@ def pin(gm: GraphModule, ctx: fxgraft.Context) -> bool:
             present.update(n for n in kernel.inlined if is_tensor(n) and not is_view(n))
             if kernel.makes and is_tensor(node):
                 fences.materialize(_as_viewed(node) if has_convolutions else node)
+            if ends_run(kernel):
+                starts += end_run_after(node)
+                earlier |= present
+                present, copies = set(), {}
         elif (
             is_call(node)
             and kernel.makes

@@ -39,7 +39,7 @@ class Round:
         self.search = Search(step, self.offers)
 
     def inductors_peak(self) -> int:
-        """It errs on the low side, so that a share of it is no more than was asked for."""
+        """It counts on all the fusion and sharing of memory that Inductor might find."""
         step = self.step
         return step.run(Choice(step.given | step.fusible()), is_optimistic=True).peak
 

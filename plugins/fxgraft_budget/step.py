@@ -27,6 +27,7 @@ from fxgraft.graph import (
     tensors,
     views_of,
 )
+from fxgraft_budget.runs import ends_run
 
 Sizer = Callable[[Any], int]
 _GROWTH = 8
@@ -96,6 +97,7 @@ class Step:
         self.is_backward = [k.is_backward and k.node.op != "output" for k in kernels]
         self._is_update = [not is_pointwise(kernel.node) for kernel in kernels]
         self._is_generated = [kernel.is_generated for kernel in kernels]
+        self._ends_run = list(map(ends_run, kernels))
 
         # Autograd holds the gradients of the outputs until the backward returns.
         self._tangents = len(self.buffers)
@@ -232,7 +234,8 @@ class Step:
             is_generated = self._is_generated[kernel]
             if is_optimistic or not (is_generated and was_generated):
                 live, spent, touched = live - spent, 0, set()
-            was_generated, overwritable, spare = is_generated, self._overwritable[kernel], []
+            was_generated = is_generated and not self._ends_run[kernel]
+            overwritable, spare = self._overwritable[kernel], []
             for buffer in reads:
                 if last[buffer] == slot:
                     spent += sizes[buffer]

@@ -159,3 +159,24 @@ def test_a_policy_is_asked_in_ordinary_training(no_codegen):
 def test_a_bad_budget_is_refused(peak):
     with pytest.raises(fxgraft.OptionError, match="budget"):
         fxgraft.inductor_config({"budget.peak": peak})
+
+
+def test_a_convolution_with_pooling_takes_no_more_than_its_plan():
+    def block(channels):
+        return (
+            torch.nn.Conv2d(channels, 16, 3, padding=1),
+            torch.nn.BatchNorm2d(16),
+            torch.nn.ReLU(),
+        )
+
+    model = torch.nn.Sequential(*block(3), torch.nn.MaxPool2d(3, 2, 1), *block(16))
+    x, options = torch.randn(16, 3, 64, 64), {"budget.peak": "min", "on_error": "raise"}
+    loss = lambda: model(x).square().mean()  # noqa: E731
+    compiled = torch.compile(loss, backend="fxgraft", options=options)
+
+    def step(loss):
+        return torch.autograd.grad(loss(), [model[0].weight, model[4].weight])
+
+    with fxgraft.record() as report:
+        assert_same(step(compiled), step(loss), 1e-3)
+    assert peak_memory(lambda: step(compiled)) <= 1.02 * plan_of(report)["peak_bytes"]

@@ -23,13 +23,12 @@ from fxgraft.graph.values import is_tensor, nbytes, numel, shape, tensors, value
 
 _MOVES = {"gather", "constant_pad_nd", "slice_scatter", "select_scatter", "embedding", "index"}
 _MOVES |= {"slice", "select", "expand", "split", "split_with_sizes", "unbind"}
-_MOVES |= {"_low_memory_max_pool_offsets_to_indices"}
 """These read an operand at another position than the one that they write."""
 _INLINED = {"full", "full_like", "iota", "arange", "scalar_tensor", "inductor_random", *_MOVES}
 _REDUCTIONS = {"sum", "mean", "amax", "amin", "max", "min", "argmax", "argmin", "any", "prod"}
 _REDUCTIONS |= {"var", "var_mean", "prepare_softmax_online", "copy_"}
 _REDUCTIONS |= {"_low_memory_max_pool_with_offsets", "max_pool2d_with_indices_backward"}
-_REDUCTIONS |= {"avg_pool2d", "avg_pool2d_backward"}
+_REDUCTIONS |= {"avg_pool2d", "avg_pool2d_backward", "_low_memory_max_pool_offsets_to_indices"}
 UPDATES = {"scatter", "scatter_add", "scatter_reduce", "index_put", "_unsafe_index_put"}
 """These store their first operand, and then write into it."""
 _DRAWS = {"rand", "randn", "randint"}

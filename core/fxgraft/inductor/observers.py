@@ -7,6 +7,7 @@ of ours that is known to have a side effect. Marking the plugin's own op would r
 from __future__ import annotations
 
 import functools
+import itertools
 import json
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -95,6 +96,9 @@ def _wrap(node: Node) -> None:
         return {kind: len(found[kind]) - 1}
 
     call = json.dumps(encode([node.target, list(node.args), dict(node.kwargs)], operand))
+    if not found["tensor"]:  # Inductor misplaces the frees around an op that has no device
+        nearest = (n for n in reversed(node.graph.nodes) if n < node and is_tensor(n))
+        found["tensor"] += itertools.islice(nearest, 1)
     node.target, node.args, node.kwargs = OBSERVE, (call, *found.values()), {}
     node.meta["val"] = None
     for key in ("example_value", "tensor_meta"):
