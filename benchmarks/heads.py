@@ -31,6 +31,7 @@ class Head:
     returns_logits: bool = False
     autocast: bool = False
     """fp32 weights under bf16 autocast, instead of bf16 weights."""
+    budget: str | None = None
 
     def loss(self, x: Tensor, weight: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
         with torch.autocast("cuda", torch.bfloat16, enabled=self.autocast):
@@ -57,6 +58,7 @@ HEADS = {
     "8b-logits": Head(returns_logits=True),
     "8b-ignored": Head(ignored=0.6),
     "8b-autocast": Head(autocast=True),
+    "8b-budget": Head(budget="1500MiB"),
     "8b-32768": Head(rows=32768),
     "1b": Head(width=2048),
     "gpt2": Head(width=768, vocabulary=50257),
@@ -69,6 +71,8 @@ def contestants(head: Head, with_liger: bool) -> dict[str, Callable[..., Any]]:
         return torch.compile(head.loss, backend="fxgraft", dynamic=False, options=options)
 
     found = {"Inductor": torch.compile(head.loss, dynamic=False), "fxgraft": ours()}
+    if head.budget:
+        found["fxgraft"] = ours(**{"budget.peak": head.budget})
     if head.returns_logits:
         found["fxgraft, lazy"] = ours(enable=["lazy"])
     elif with_liger and not head.autocast:

@@ -4,8 +4,10 @@ import logging
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
-from torch.utils.checkpoint import CheckpointPolicy
+from torch.distributed import _functional_collectives as functional_collectives
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint
 
 import fxgraft
 from fxgraft import graph
@@ -180,3 +182,56 @@ def test_a_convolution_with_pooling_takes_no_more_than_its_plan():
     with fxgraft.record() as report:
         assert_same(step(compiled), step(loss), 1e-3)
     assert peak_memory(lambda: step(compiled)) <= 1.02 * plan_of(report)["peak_bytes"]
+
+
+def test_a_users_checkpoint_and_a_changed_input_give_eagers_values(no_codegen):
+    model, recomputed = layers(), []
+
+    def loss(x, total):
+        for index, block in enumerate(model):
+            x = x + (checkpoint(block, x, use_reentrant=False) if index % 2 else block(x))
+            x = x * (1 + total.clone() / 100)
+            total += 1
+        return x.square().mean()
+
+    def run(loss):
+        result = loss(x, total := torch.zeros(WIDTH))
+        return result, total, torch.autograd.grad(result, [*model.parameters()])
+
+    def count(gm, ctx):
+        products = [n for n in gm.graph.nodes if n.target is aten.addmm.default]
+        recomputed.extend([len(products)] * (ctx.phase == "backward"))
+
+    x, counter = torch.randn(ROWS, WIDTH), plugin("count", fxgraft.Pass("count", count))
+    for peak in ("1GiB", "min"):
+        torch.compiler.reset()
+        options = {"budget.peak": peak, "on_error": "raise", "plugins": [counter]}
+        assert_same(run(torch.compile(loss, backend="fxgraft", options=options)), run(loss))
+    assert recomputed[0] == LAYERS // 2  # with room to spare, the checkpoints still recompute
+
+
+def test_a_collective_runs_once_whatever_the_budget(no_codegen):
+    model, seen = layers(), {}
+
+    def loss(x):
+        for block in model:
+            x = x + functional_collectives.all_reduce(x.detach(), "sum", dist.group.WORLD) * block(
+                x
+            )
+        return x.square().mean()
+
+    def count(gm, ctx):
+        seen[ctx.phase] = [*map(graph.collective_kind, gm.graph.nodes)].count("all_reduce")
+
+    options = {"budget.peak": "min", "on_error": "raise"}
+    options["plugins"] = [plugin("count", fxgraft.Pass("count", count))]
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        x, compiled = (
+            torch.randn(ROWS, WIDTH),
+            torch.compile(loss, backend="fxgraft", options=options),
+        )
+        assert_same(*(torch.autograd.grad(f(x), [*model.parameters()]) for f in (compiled, loss)))
+    finally:
+        dist.destroy_process_group()
+    assert seen == {"forward": LAYERS, "backward": 0}

@@ -25,3 +25,19 @@ def test_the_peak_is_a_fraction_of_the_wide_tensor(name):
         compiled = torch.compile(fn, backend="fxgraft", options=options | {"on_error": "raise"})
         assert_same(step(compiled), step(fn), 1e-4)
         assert peak_memory(lambda: step(compiled)) <= 0.4 * LARGE
+
+
+def test_default_options_chunk_a_softmax_along_both_dimensions():
+    fn, inputs = LOSSES["symmetric_ranking"](2 * ROWS, DIM, 2 * VOCAB)
+    compiled = torch.compile(fn, backend="fxgraft")
+    gradients = [torch.autograd.grad(f(*inputs), inputs) for f in (compiled, fn)]
+    assert_same(*gradients, 1e-4)
+    assert peak_memory(lambda: torch.autograd.grad(compiled(*inputs), inputs)) <= 0.4 * 4 * LARGE
+
+
+def test_inference_is_tiled_too():
+    fn, inputs = WIDE["gated_mlp"](ROWS, DIM, VOCAB)
+    compiled = torch.compile(fn, backend="fxgraft", options={"budget.peak": "6MiB"})
+    with torch.no_grad():
+        assert_same(compiled(*inputs), fn(*inputs), 1e-4)
+        assert peak_memory(lambda: compiled(*inputs)) <= 0.4 * LARGE

@@ -50,3 +50,9 @@ def test_the_head_of_an_8b_model_saves_what_it_claims(monkeypatch):
         assert ours <= theirs and claimed == pytest.approx(theirs - ours, abs=0.1 * theirs)
     assert found["8b"]["fxgraft"][0] <= 2500 * MIB
     assert found["8b-logits"]["fxgraft, lazy"][0] <= 2500 * MIB
+
+
+def test_a_budget_tiles_the_vocabulary_of_that_head(monkeypatch):
+    monkeypatch.syspath_prepend(CHECKOUT / "benchmarks")
+    found = simulated_gpu.call("heads:simulated_peaks", ["8b-budget"])
+    assert found["8b-budget"]["fxgraft"][0] <= 1500 * MIB

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from fxgraft.graph.aliasing import is_view
 from fxgraft.graph.calls import arguments, bare_name, packet
 from fxgraft.graph.sizes import guess_size
 from fxgraft.graph.values import is_tensor, shape, tensors, value
@@ -34,6 +35,8 @@ def scratch_bytes(node: Node, size: Sizer) -> int:
         return _of_convolution(node, size)
     if not any(tensor.is_cpu for tensor in tensors(node)):
         return 0
+    if name == "scatter_add":
+        return _of_scatter(node, size)
     if name == "native_dropout":
         return 2 * _bytes(size, node.all_input_nodes[0])
     if name.startswith("_scaled_dot_product"):
@@ -54,6 +57,20 @@ def _of_convolution(node: Node, size: Sizer) -> int:
     if gradient and depth < 8 and value(weight).is_cpu:  # each thread unfolds a part of an image
         total += 1024 * channels * math.prod(window) * torch.get_num_threads()
     return total
+
+
+def _of_scatter(node: Node, size: Sizer) -> int:
+    """Images have their channels last, so an operand that flattens one is a copy.
+
+    With one thread the scatter is a generated kernel, which reads its index in any layout.
+    """
+    named = arguments(node)
+    operands = [named["src"], *[named["index"]] * (torch.get_num_threads() > 1)]
+    return _bytes(size, *(n for n in operands if _flattens_images(n)))
+
+
+def _flattens_images(node: Node) -> bool:
+    return is_view(node) and is_tensor(base := node.all_input_nodes[0]) and len(shape(base)) == 4
 
 
 def _bytes(size: Sizer, *nodes: Node) -> int:
