@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 
+import torch
 from torch.fx import Graph, Node
 
 import fxgraft
 from fxgraft.graph import Effect, effect_of, is_tangent, learns_a_size, owners, written
 from fxgraft_remat import keep_draws, rng
 
+_CLONE = torch.ops.aten.clone.default
 _WRAPPED_MUTATIONS = ("auto_functionalized", "auto_functionalized_v2")
 
 
@@ -53,7 +55,11 @@ class Obstacles:
         return keep_draws.obstacle(node) if self._is_partitioned else rng.obstacle(node)
 
     def _changes_after(self, value: Node, node: Node) -> bool:
-        return self._last_write.get(self._owner[value], -1) > self._index[node]
+        buffer = self._owner[value]
+        # Before it partitions a graph, Inductor removes the copies that look needless.
+        while self._is_partitioned and buffer is not node and buffer.target is _CLONE:
+            buffer = self._owner[buffer.all_input_nodes[0]]
+        return self._last_write.get(buffer, -1) > self._index[node]
 
 
 def _updated_outside(graph: Graph) -> list[Node]:
