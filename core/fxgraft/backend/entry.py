@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -21,7 +23,8 @@ def backend(
     mode: str | None = None,
     **unused: Any,
 ) -> Callable[..., Any]:
-    missing = seams.probe(seams.OF_EVERY_COMPILE)
+    with _collector_paused():
+        missing = seams.probe(seams.OF_EVERY_COMPILE)
     seams.warn_once(missing)
     if "backend" in missing:
         return torch._dynamo.lookup_backend("inductor")(gm, list(example_inputs))
@@ -32,6 +35,18 @@ def backend(
         if hasattr(kind, "fxgraft_run_graph"):  # a stand-in that replace_outputs has made
             return kind.fxgraft_run_graph(gm, compile_it)
     return compile_it()
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The first probe imports Inductor. That makes no garbage, yet sets off full collections."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _reset() -> None:
