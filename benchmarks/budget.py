@@ -35,7 +35,7 @@ def compiled(model: Any, batch: dict[str, Any], share: float = 1.0, **how: Any) 
         return model(**batch).loss
 
     loss.__code__ = loss.__code__.replace()  # Dynamo keeps its compiles on the code
-    run = torch.compile(loss, **how)
+    run = torch.compile(loss, **{"dynamic": False} | how)
 
     def step() -> None:
         run().backward()

@@ -19,6 +19,7 @@ from fxgraft.graph import (
     is_view,
     kernels_of,
     ordering_edges,
+    unpacked,
     views_of,
 )
 from fxgraft.inductor import fences
@@ -53,6 +54,10 @@ def pin(gm: GraphModule, ctx: fxgraft.Context) -> bool:
             present.update(n for n in kernel.inlined if is_tensor(n) and not is_view(n))
             if kernel.makes and is_tensor(node):
                 fences.materialize(_as_viewed(node) if has_convolutions else node)
+            elif "pool" in str(node.target):  # a small window is unrolled, and then inlined
+                for result in filter(unpacked, [*node.users]):
+                    node.append(result)
+                    fences.materialize(result)
             if ends_run(kernel):
                 starts += end_run_after(node)
                 earlier |= present

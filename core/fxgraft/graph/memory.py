@@ -134,12 +134,20 @@ def kernels_of(graph: Graph, *, size: Callable[[Any], int] = guess_size) -> list
                 reads=list(read[step]),
                 makes=made,
                 overwritable=overwritable.get(step, []),
-                scratch=scratch_bytes(node, size),
+                scratch=scratch_bytes(node, size) + _stored_for_pooling(step, size),
                 is_generated=step.is_generated or step.name in UPDATES,
                 is_backward=step in late,
             )
         )
     return kernels
+
+
+def _stored_for_pooling(step: Step, size: Callable[[Any], int]) -> int:
+    """Windows overlap, so Inductor stores a pooled operand that it could have inlined."""
+    if "pool" not in step.name or not step.is_generated or not step.inputs[0].is_fused:
+        return 0
+    operand = value(step.inputs[0].node)
+    return 0 if "offsets_to" in step.name else size(operand.numel()) * operand.element_size()
 
 
 def _is_inlined(step: Step, held: Held, read: Held) -> bool:
