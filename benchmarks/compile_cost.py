@@ -65,7 +65,7 @@ def first_steps(vocabulary: int, rounds: int) -> None:
         in_new_process("torch.compile(torch.sin)(torch.ones(99))", probed)
         for round_ in range(rounds):
             caches = {b: shutil.copytree(probed, Path(folder, f"{b}{round_}")) for b in BACKENDS}
-            for state in ("cold", "warm", "warm"):
+            for state in ("cold", *["warm"] * 6):
                 for backend in BACKENDS:
                     code = f"first_step({backend!r}, {vocabulary})"
                     seconds = float(in_new_process(code, caches[backend]))
