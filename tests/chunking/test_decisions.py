@@ -72,8 +72,8 @@ def test_a_large_matmul_that_is_no_loss_is_left_alone_in_silence(rest):
     assert not report.remarks
 
 
-def test_an_op_across_rows_is_declined_with_the_op_and_line():
-    module = Head(DIM, VOCAB, lambda z, y: F.cross_entropy(z.cumsum(0), y))
+def test_ops_across_rows_and_columns_are_declined_with_the_op_and_line():
+    module = Head(DIM, VOCAB, lambda z, y: F.cross_entropy(z.cumsum(0).cumsum(1), y))
     [remark] = remarks_for(module, _flat(ROWS, DIM, VOCAB))
     assert remark.status == "declined" and "aten.cumsum" in remark.message
     assert "test_decisions.py:" in remark.source
