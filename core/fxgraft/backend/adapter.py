@@ -18,7 +18,7 @@ class StagePass(CustomGraphPass):
     def __init__(
         self,
         run: Callable[[Graph], None],
-        key: str | None,
+        key: Callable[[], str | None],
         users: Any,
         is_inference: Callable[[], bool],
     ) -> None:
@@ -33,13 +33,10 @@ class StagePass(CustomGraphPass):
                 user(graph)
         self._run(graph)
 
-    def key(self) -> str | None:
-        return self._key
-
     def uuid(self) -> Any:
         """None turns caching off, as it does for a user's pass that has no uuid."""
         ids = [user.uuid() if isinstance(user, CustomGraphPass) else None for user in self._users]
-        return (key, *ids) if (key := self.key()) and all(ids) else None
+        return (key, *ids) if (key := self._key()) and all(ids) else None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> StagePass:
         # Inductor copies its config, and a plugin may hold a lock or a model.

@@ -9,6 +9,9 @@ from torch.fx import GraphModule
 
 from fxgraft.graph import is_call
 
+WHEN_SAVING = "a saved function holds only the graph"
+"""Why nothing may wrap the compiled function then."""
+
 
 def already_warned() -> set[str]:
     """One set for all the graphs of a ``torch.compile`` call, kept on Dynamo's wrapper of us."""
@@ -27,7 +30,7 @@ def is_saving() -> bool:
 def fixed_outputs(gm: GraphModule) -> str | None:
     """Why this graph must return what it does, and not stand-ins that only Dynamo's callers get."""
     if is_saving():
-        return "a saved function holds only the graph"
+        return WHEN_SAVING
     if getattr(torch._guards.TracingContext.try_get(), "ddp_optimizer_ctx", None) is not None:
         whole = InstructionTranslator.current_tx().output.graph
         last = next(filter(is_call, reversed(whole.nodes)))

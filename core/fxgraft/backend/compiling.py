@@ -16,7 +16,7 @@ from fxgraft.backend import backward_marks, scopes, seams
 from fxgraft.backend.adapter import StagePass
 from fxgraft.backend.assembly import StandardHost
 from fxgraft.backend.cache_folder import cache_folder_advice
-from fxgraft.backend.callers import already_warned, fixed_outputs, is_saving
+from fxgraft.backend.callers import WHEN_SAVING, already_warned, fixed_outputs, is_saving
 from fxgraft.backend.config import config_patches
 from fxgraft.backend.cuda_graphs import CudaGraphs
 from fxgraft.backend.key import cache_key
@@ -74,7 +74,7 @@ class Compile:
         self._host, self._gm, self._missing = host, gm, missing
         host.unavailable |= seams.unavailable(missing)
         if is_saving():
-            host.unavailable["precompute"] = "a saved function holds only the graph"
+            host.unavailable["precompute"] = WHEN_SAVING
         if host.implementers("replace_outputs") and (why := fixed_outputs(gm)):
             host.unavailable["replace_outputs"] = why
         self.pipeline = Pipeline(host)
@@ -126,7 +126,7 @@ class Compile:
             if self.pipeline.steps[stage] or stage == "post_grad" or is_shown or is_observed:
                 patches[seam] = StagePass(
                     partial(self._run_stage, stage),
-                    key if trace is None or trace.use_cache else None,
+                    lambda: key if trace is None or trace.use_cache else None,
                     users=patches.get(seam, getattr(config, seam)),
                     is_inference=lambda: self._phase == "inference",
                 )

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch._export.passes.lift_constants_pass import ConstantAttrMap, lift_constants_pass
@@ -19,17 +18,14 @@ from fxgraft.backend.expansion import Expansion
 from fxgraft.errors import FxgraftError
 from fxgraft.graph import Mode, is_call, tensors
 from fxgraft.graph.aliasing import MAY_WRITE
-from fxgraft.graph.fakes import VERBATIM
+from fxgraft.graph.fakes import VERBATIM, blank
 from fxgraft.graph.modes import MODE
+from fxgraft.graph.subgraphs import graph_modules
 from fxgraft.graph.values import tensors_in
 from fxgraft.host.instruments import Edit, Instrument, Rejected, Site
 
 _TRACE_LITTER = (torch.ops.aten._assert_tensor_metadata.default, torch.ops.aten.detach.default)
 """A tracer leaves these beside casts and saved values, where each would spoil a match."""
-
-
-def _graph_modules(gm: GraphModule) -> list[GraphModule]:
-    return [module for module in gm.modules() if isinstance(module, GraphModule)]
 
 
 def to_captured(gm: GraphModule) -> None:
@@ -42,7 +38,7 @@ def to_captured(gm: GraphModule) -> None:
     modes = {value.fake_mode if isinstance(value, FakeTensor) else None for value in values}
     if len(modes) > 1 and all(type(size) is int for value in values for size in value.shape):
         _fake_again(gm, inputs)  # a trace on real tensors makes each value in a mode of its own
-    for module in _graph_modules(gm):
+    for module in graph_modules(gm):
         for node in list(reversed(module.graph.nodes)):
             if node.target in _TRACE_LITTER and not node.users and is_call(node.args[0]):
                 module.graph.erase_node(node)
@@ -52,19 +48,9 @@ def to_captured(gm: GraphModule) -> None:
 
 def _fake_again(gm: GraphModule, inputs: list[Node]) -> None:
     mode = FakeTensorMode(allow_non_fake_inputs=True)
-
-    def again(like: Any) -> Any:
-        if not torch.is_tensor(like):
-            return like
-        with mode:
-            return torch.empty_strided(
-                like.shape, like.stride(), dtype=like.dtype, device=like.device
-            )
-
-    with torch.no_grad():
-        values = [again(node.meta.get("val")) for node in inputs]
-        with mode:
-            FakeTensorProp(gm, mode).run(*values, enable_io_processing=False)
+    with torch.no_grad(), mode:
+        values = [blank(node.meta.get("val")) for node in inputs]
+        FakeTensorProp(gm, mode).run(*values, enable_io_processing=False)
 
 
 def _in_aten_ops(gm: GraphModule) -> torch.fx.Graph:
@@ -73,7 +59,7 @@ def _in_aten_ops(gm: GraphModule) -> torch.fx.Graph:
 
 
 def from_captured(gm: GraphModule) -> None:
-    for module in _graph_modules(gm):
+    for module in graph_modules(gm):
         if not all(map(_is_exportable, module.graph.nodes)):
             module.graph = _in_aten_ops(module)
         for node in module.graph.nodes:

@@ -10,6 +10,7 @@ from torch.fx import GraphModule, Node
 
 import fxgraft
 from fxgraft.backend.fingerprint import Unhashable, package_fingerprint, plugin_fingerprint
+from fxgraft.graph.subgraphs import graph_modules
 from fxgraft.host.host import Host
 from fxgraft.host.instruments import LOADING
 
@@ -29,9 +30,8 @@ def cache_key(host: Host, gm: GraphModule) -> str | None:
             return None
     parts += [f"{name}={value}" for name, value in host.options.in_cache_key().items()]
     parts += sorted(host.state.failed)
-    for module in gm.modules():
-        if isinstance(module, GraphModule):
-            parts += [module.code, *map(_labels, module.graph.nodes)]
+    for module in graph_modules(gm):
+        parts += [module.code, *map(_labels, module.graph.nodes)]
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()
 
 

@@ -23,6 +23,7 @@ from torch._dynamo.utils import counters
 from torch.fx import GraphModule
 
 from fxgraft.graph.source import source_of
+from fxgraft.graph.subgraphs import graph_modules
 from fxgraft.host.host import Host
 from fxgraft.inductor import observers
 from fxgraft.report import Remark
@@ -73,7 +74,7 @@ class Ledger:
         self.joint_ran = False
         # Moving the model's code changes no cache key. So a line is stored as the position of a
         # captured node, and looked up again in the graph that was captured this time.
-        graphs = [m.graph for m in captured.modules() if isinstance(m, GraphModule)]
+        graphs = [module.graph for module in graph_modules(captured)]
         self._lines = [source_of(node) for graph in graphs for node in graph.nodes]
         self._positions = {line: index for index, line in enumerate(self._lines) if line}
 

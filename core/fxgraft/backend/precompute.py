@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from fxgraft.backend.retrace import SITE
 from fxgraft.backend.weight_cache import Part, feeding
 from fxgraft.graph import (
     Effect,
@@ -24,11 +25,8 @@ from fxgraft.graph import (
     written,
 )
 from fxgraft.graph.facts import PRECOMPUTE
-from fxgraft.graph.fakes import VERBATIM
+from fxgraft.graph.fakes import VERBATIM, blank
 from fxgraft.host.host import Host
-from fxgraft.host.instruments import Site
-
-_SITE = Site("pre_grad", "forward")
 
 
 class Precomputed:
@@ -78,9 +76,7 @@ class Precomputed:
         new._dynamo_source = None  # type: ignore[attr-defined]
         old.replace_all_uses_with(new)
         with fake_mode:
-            self.examples.append(
-                torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
-            )
+            self.examples.append(blank(like))
 
     def _report(self, marked: list[Node], results: list[Node], why: str | None) -> None:
         for plugin, first in {node.meta[PRECOMPUTE]: node for node in reversed(marked)}.items():
@@ -90,7 +86,7 @@ class Precomputed:
                 message = f"{len(own)} tensors ({size} bytes) are computed once from the weights"
                 data = {"precomputed": len(own), "bytes": size}
                 self._host.remark(
-                    plugin, "applied", message, _SITE, source=source_of(first), data=data
+                    plugin, "applied", message, SITE, source=source_of(first), data=data
                 )
             else:
                 reason = why or (
@@ -98,7 +94,7 @@ class Precomputed:
                     "changes nor differentiates"
                 )
                 message = f"its work runs on every call, since {reason}"
-                self._host.remark(plugin, "declined", message, _SITE, source=source_of(first))
+                self._host.remark(plugin, "declined", message, SITE, source=source_of(first))
 
 
 def _constant(graph: Graph, given: Mapping[Node, Any]) -> dict[Node, None]:

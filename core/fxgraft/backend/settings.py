@@ -42,7 +42,12 @@ def inductor_config(options: Mapping[str, Any] | None = None) -> dict[str, Any]:
     compiles = _Compiles(options, missing)
     for stage, seam in {"pre_grad": "pre_grad_custom_pass", **seams.STAGE_SETTINGS}.items():
         if stage not in missing:
-            settings[seam] = _Setting(compiles, stage, settings.get(seam, getattr(config, seam)))
+            settings[seam] = StagePass(
+                partial(compiles.run, stage),
+                compiles.key,
+                users=settings.get(seam, getattr(config, seam)),
+                is_inference=lambda: _phase() == "inference",
+            )
     if hasattr(config, "pre_grad_pass_timing"):  # before the cache is looked in
         settings["pre_grad_pass_timing"] = "early"
     return settings
@@ -91,6 +96,10 @@ class _Compiles:
             callback_handler.register_end_callback(_replay)
         return guest
 
+    def key(self) -> str | None:
+        guest = self.current()
+        return guest.key if guest else None
+
     def run(self, stage: str, graph: Graph) -> None:
         gm = graph.owning_module
         assert gm is not None
@@ -122,13 +131,3 @@ def _is_body(gm: GraphModule) -> bool:
     except AttributeError:  # Dynamo is not the caller
         return False
     return any(gm in body.modules() for body in installed if isinstance(body, GraphModule))
-
-
-class _Setting(StagePass):
-    def __init__(self, compiles: _Compiles, stage: str, users: Any) -> None:
-        super().__init__(partial(compiles.run, stage), None, users, lambda: _phase() == "inference")
-        self._compiles = compiles
-
-    def key(self) -> str | None:
-        guest = self._compiles.current()
-        return guest.key if guest else None

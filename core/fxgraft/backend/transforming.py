@@ -21,7 +21,7 @@ from fxgraft.backend.retrace import run_pre_grad
 from fxgraft.errors import FxgraftError
 from fxgraft.graph.editor import copy_graph
 from fxgraft.graph.source import first_source
-from fxgraft.graph.subgraphs import mark_subgraphs
+from fxgraft.graph.subgraphs import graph_modules, mark_subgraphs
 from fxgraft.host.instruments import LOADING, Site
 from fxgraft.host.pipeline import Pipeline
 
@@ -60,7 +60,7 @@ def _run_the_rest(pipeline: Pipeline, gm: GraphModule, is_dynamos: bool) -> None
     """A post_grad pass counts on a functional, decomposed graph, and gets no other."""
     host = pipeline.host
     reasons = dict.fromkeys(("joint", "schedule"), "it is part of a compile by Inductor")
-    if is_dynamos or any(map(_is_from_before_autograd, gm.modules())):
+    if is_dynamos or any(map(_is_from_before_autograd, graph_modules(gm))):
         reasons["post_grad"] = (
             "the graph is not functional and decomposed, as after program.run_decompositions()"
         )
@@ -77,13 +77,12 @@ def _run_the_rest(pipeline: Pipeline, gm: GraphModule, is_dynamos: bool) -> None
         step for step in pipeline.steps["post_grad"] if step.group not in planners
     ]
     mark_subgraphs(gm)
-    for module in reversed([m for m in gm.modules() if isinstance(m, GraphModule)]):
+    for module in reversed(graph_modules(gm)):
         pipeline.run(Site("post_grad", "inference"), module)
 
 
-def _is_from_before_autograd(module: torch.nn.Module) -> bool:
-    calls = module.graph.nodes if isinstance(module, GraphModule) else ()
-    ops = (node.target for node in calls if isinstance(node.target, OpOverload))
+def _is_from_before_autograd(gm: GraphModule) -> bool:
+    ops = (node.target for node in gm.graph.nodes if isinstance(node.target, OpOverload))
     return any(
         op._schema.is_mutable
         or (
