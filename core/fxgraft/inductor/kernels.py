@@ -21,6 +21,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from fxgraft.inductor.eager import inside_compile
+from fxgraft.inductor.write_order import writes_kept_in_order
 
 __all__ = ["RowKernel", "has_cpp_wrapper"]
 
@@ -97,7 +98,7 @@ class RowKernel:
             with compile_lock:
                 compiled = next((run for fits, run in self._variants if fits(rows)), None)
                 if compiled is None:
-                    with _outside_any_op(), _marked_as_compiling():
+                    with _outside_any_op(), _marked_as_compiling(), writes_kept_in_order():
                         self._variants.append(self._compile(blocks, fixed))
                     compiled = self._variants[-1][1]
                 self._by_rows[rows] = compiled
