@@ -27,6 +27,7 @@ from fxgraft.graph import (
     tensors,
     views_of,
 )
+from fxgraft.inductor import draws
 from fxgraft_budget.runs import ends_run
 
 Sizer = Callable[[Any], int]
@@ -40,6 +41,8 @@ def is_remade(kernel: Kernel) -> bool:
     """
     nodes = [kernel.node, *kernel.inlined]
     if not (kernel.makes and is_pointwise(kernel.node)) or any(map(effect_of, nodes)):
+        return False
+    if any(map(draws.is_seeded, nodes)):  # a draw comes from one seed, but is slow
         return False
     inputs = {source for node in nodes for source in node.all_input_nodes if not is_call(source)}
     operands = sum(map(nbytes, inputs)) + sum(buffer.size for buffer in kernel.reads)

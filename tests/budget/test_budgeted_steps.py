@@ -7,10 +7,12 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch.distributed import _functional_collectives as functional_collectives
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint
 
 import fxgraft
 from fxgraft import graph
+from fxgraft.inductor.draws import is_seeded
 from fxgraft.measure import MIB, peak_memory
 from fxgraft.testing import plugin
 from support.losses import assert_same
@@ -235,3 +237,23 @@ def test_a_collective_runs_once_whatever_the_budget(no_codegen):
     finally:
         dist.destroy_process_group()
     assert seen == {"forward": LAYERS, "backward": 0}
+
+
+def test_a_dropout_mask_is_drawn_once_for_all_its_readers(no_codegen):
+    model, draws = layers(lambda: torch.nn.Dropout(0.5)), {}
+
+    def count(gm, ctx):
+        draws[ctx.phase] = sum(map(is_seeded, gm.graph.nodes))
+
+    counter = plugin("count", fxgraft.Pass("count", count, after=("budget",)))
+    training(model, "min", plugins=[counter])(torch.randn(ROWS, WIDTH))
+    assert draws["forward"] == LAYERS and draws["backward"] <= LAYERS
+
+
+def test_a_lookup_that_is_broadcast_gets_a_kernel_of_its_own():
+    def scores(x, segments, positions):
+        return (x * (segments[positions][:, None] == segments[None])).sum(1)
+
+    gm = make_fx(scores)(torch.randn(64, 64), torch.arange(64), torch.arange(64))
+    kernels = [kernel.node.target for kernel in graph.kernels_of(gm.graph)]
+    assert kernels == [aten.index.Tensor, aten.sum.dim_IntList, "output"]

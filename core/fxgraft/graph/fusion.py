@@ -32,6 +32,8 @@ _REDUCTIONS |= {"avg_pool2d", "avg_pool2d_backward", "_low_memory_max_pool_offse
 UPDATES = {"scatter", "scatter_add", "scatter_reduce", "index_put", "_unsafe_index_put"}
 """These store their first operand, and then write into it."""
 _DRAWS = {"rand", "randn", "randint"}
+_LOOKUPS = {"index", "gather", "embedding"}
+_BROADCAST = 8
 _MOST_READS = 4
 _WORTH_STORING = 1.5
 _SLOW_ON_A_CPU = {"exp", "log", "log1p", "log2", "log10", "sigmoid", "tanh"}
@@ -79,6 +81,7 @@ def steps_of(nodes: Sequence[Node], fusion: bool, frugal: bool = False) -> list[
         return list(first.values())
     _fuse(list(first.values()))
     if frugal:
+        _store_broadcast_lookups(list(first.values()))
         _store_what_holds_more(list(first.values()))
     steps = _with_recomputation(first)
     _store_what_is_slow_to_repeat(steps, _read_apart(steps) if frugal else set())
@@ -137,6 +140,14 @@ def _fuse(steps: Sequence[Step]) -> None:
             stored.update(step.inputs)
     for step in steps:
         step.is_fused |= any(base.is_fused for base in step.bases)
+
+
+def _store_broadcast_lookups(steps: Sequence[Step]) -> None:
+    """Fused into a far larger reader, such as a softmax, a lookup would run for each element."""
+    for step in steps:
+        if step.is_fused and step.name in _LOOKUPS:
+            largest = max((numel(reader.node) for reader in _readers(step)), default=0)
+            step.is_fused = largest < _BROADCAST * numel(step.node)
 
 
 def _store_what_holds_more(steps: Sequence[Step]) -> None:
