@@ -10,6 +10,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import copy
+import itertools
 import sys
 import time
 from collections.abc import Callable
@@ -74,23 +75,26 @@ class Planned(BaseException):
 
 
 def planning(peak: str) -> None:
-    """From the budget's first pass to its last, with the offers and the chunking of the loss."""
+    """The budget's two joint passes, and chunking's between them, each with the host's checks."""
     model, batch = MODELS["llama"](layers=80)
-    marks = []
+    order, marks = ["remat_policy", "budget_edits", "chunking", "budget_plan"], []
 
-    def start(gm: Any, ctx: Any) -> None:
+    def mark(gm: Any, ctx: Any) -> None:
         marks.append(time.perf_counter())
-
-    def stop(gm: Any, ctx: Any) -> None:
-        print(f"{len(gm.graph.nodes)} nodes, {peak}: {time.perf_counter() - marks[0]:.1f} s")
-        raise Planned
+        if len(marks) == len(order):
+            edits, chunking, plan = (b - a for a, b in itertools.pairwise(marks))
+            print(
+                f"{len(gm.graph.nodes)} nodes, {peak}: {edits + plan:.1f} s to plan, "
+                f"and {chunking:.1f} s to chunk the loss"
+            )
+            raise Planned
 
     class Timer:
         @fxgraft.hookimpl
         def graph_passes(self) -> list[fxgraft.Pass]:
             return [
-                fxgraft.Pass("start", start, "joint", before=("budget",), after=("remat_policy",)),
-                fxgraft.Pass("stop", stop, "joint", after=("budget",)),
+                fxgraft.Pass(f"after_{name}", mark, "joint", before=order[i + 1 :], after=[name])
+                for i, name in enumerate(order)
             ]
 
     with contextlib.suppress(Planned):

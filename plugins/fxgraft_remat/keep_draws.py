@@ -166,8 +166,10 @@ def _wraps_draw(node: Node) -> bool:
 
 
 def _may_draw(node: Node) -> bool:
+    if not (effect_of(node) and tensors(node)):
+        return False
     members = (node, *inner_nodes(node))
-    return bool(tensors(node)) and any(_draws_itself(n) or _wraps_draw(n) for n in members)
+    return any(_draws_itself(n) or _wraps_draw(n) for n in members)
 
 
 def _obstacle(node: Node, budget: float) -> str | None:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,6 +11,7 @@ import torch
 from torch.fx import GraphModule
 
 from fxgraft.backend import seams
+from fxgraft.collector import collector_paused
 
 
 def backend(
@@ -23,7 +22,7 @@ def backend(
     mode: str | None = None,
     **unused: Any,
 ) -> Callable[..., Any]:
-    with _collector_paused():
+    with collector_paused():  # the first probe imports Inductor
         missing = seams.probe(seams.OF_EVERY_COMPILE)
     seams.warn_once(missing)
     if "backend" in missing:
@@ -35,18 +34,6 @@ def backend(
         if hasattr(kind, "fxgraft_run_graph"):  # a stand-in that replace_outputs has made
             return kind.fxgraft_run_graph(gm, compile_it)
     return compile_it()
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """The first probe imports Inductor. That makes no garbage, yet sets off full collections."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _reset() -> None:

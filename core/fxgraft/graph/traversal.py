@@ -29,9 +29,12 @@ def stable_order(items: Iterable[T], needs: Callable[[T], Iterable[T]]) -> list[
     """
     given = list(items)
     position = {item: index for index, item in enumerate(given)}
+    earlier = [[position[need] for need in needs(item) if need in position] for item in given]
+    if all(need < index for index, found in enumerate(earlier) for need in found):
+        return given
     sorter: graphlib.TopologicalSorter[Any] = graphlib.TopologicalSorter()
-    for item in given:
-        sorter.add(item, *filter(position.__contains__, needs(item)))
+    for item, found in zip(given, earlier):
+        sorter.add(item, *map(given.__getitem__, found))
     sorter.prepare()
     ready: list[int] = []
     order = []

@@ -38,12 +38,17 @@ def tensors(node: Node) -> list[torch.Tensor]:
 
 def numel(node: Node) -> int:
     """The number of elements in all of the node's results, by ``guess_size``."""
-    return sum(math.prod(map(guess_size, t.shape)) for t in tensors(node))
+    return sum(map(_count, tensors(node)))
 
 
 def nbytes(node: Node) -> int:
     """The bytes that the node's results would take if each were dense, by ``guess_size``."""
-    return sum(math.prod(map(guess_size, t.shape)) * t.element_size() for t in tensors(node))
+    return sum(_count(tensor) * tensor.element_size() for tensor in tensors(node))
+
+
+def _count(tensor: torch.Tensor) -> int:
+    count = tensor.numel()
+    return count if type(count) is int else math.prod(map(guess_size, tensor.shape))
 
 
 def unpacked(node: Node) -> Node | None:

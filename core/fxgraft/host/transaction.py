@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 from torch.fx import GraphModule, Node
 
 from fxgraft.answers import Refuse
+from fxgraft.collector import collector_paused
 from fxgraft.errors import describe
 from fxgraft.graph import BadGraph, source_of
 from fxgraft.graph.checks import check
@@ -26,7 +28,9 @@ class Transaction:
     """Begins before the first edit. ``before.restore()`` rolls it back."""
 
     def __init__(self, host: Host, site: Site, gm: GraphModule) -> None:
-        self._instruments, self._site, self.before = host.instruments, site, Snapshot(gm)
+        self._instruments, self._site = host.instruments, site
+        with collector_paused():
+            self.before = Snapshot(gm)
         for instrument in self._instruments:
             instrument.before_edits(site, self.before)
 
@@ -75,7 +79,9 @@ def attempt(
     failed_before = set(host.state.failed)
     with host.journal.held() as remarks:
         try:
-            result = edit()
+            # Another plugin's garbage might hold real tensors.
+            with collector_paused() if plugin.builtin else contextlib.nullcontext():
+                result = edit()
             if not isinstance(result, Refuse) and plugin.name not in host.state.failed:
                 if result is not True and not before.changed():
                     return False

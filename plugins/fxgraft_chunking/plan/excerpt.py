@@ -6,6 +6,7 @@ what a loop could take in keeps the cost of each attempt independent of the size
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Iterator
 
 import torch
@@ -112,23 +113,28 @@ def wide_values(seed: Node) -> dict[Node, None]:
     An operand that comes from no matmul, as a mask does, may serve other layers too. So the search
     does not go on to its users.
     """
+    least = numel(seed)
 
-    def users(node: Node) -> Iterator[Node]:
-        for user in node.users:
-            is_heavy = packet(user) in flop_registry
-            if user.op == "call_function" and not is_heavy and numel(user) * SHRINK > numel(seed):
-                yield user
+    @functools.cache
+    def is_wide(node: Node) -> bool:
+        return node.op == "call_function" and numel(node) * SHRINK > least
 
-    def sources(node: Node) -> Iterator[Node]:
-        for source in () if packet(node) in flop_registry else node.all_input_nodes:
-            is_heavy = packet(source) in flop_registry
-            is_widening = packet(source) in MATMULS and row_dims(source)
-            if (
-                is_call(source)
-                and (is_widening or not is_heavy)
-                and numel(source) * SHRINK > numel(seed)
-            ):
-                yield source
+    @functools.cache
+    def users(node: Node) -> list[Node]:
+        return [user for user in node.users if is_wide(user) and packet(user) not in flop_registry]
+
+    @functools.cache
+    def sources(node: Node) -> list[Node]:
+        return [
+            source
+            for source in (() if packet(node) in flop_registry else node.all_input_nodes)
+            if is_wide(source)
+            and (
+                row_dims(source)
+                if packet(source) in MATMULS
+                else packet(source) not in flop_registry
+            )
+        ]
 
     roots, found = {seed: None}, {}  # type: ignore[var-annotated]
     while not roots.keys() <= found.keys():
@@ -146,7 +152,9 @@ def _select_locally(seed: Node) -> dict[Node, None]:
     users = (user for node in costly for user in node.users if user.op == "call_function")
     core = closure([*wide, *users], lambda node: (u for u in node.users if unpacked(u)))
     selected = dict(core)
-    for half in ([n for n in core if is_backward(n) == is_late] for is_late in (False, True)):
+    # A mask or a constant may serve every layer, and no loop returns it.
+    ends = [node for node in core if node in costly or node not in wide]
+    for half in ([n for n in ends if is_backward(n) == is_late] for is_late in (False, True)):
         selected |= _between(half) if half else {}
     return selected
 
