@@ -17,6 +17,7 @@ from fxgraft.host.host import Host, Step
 from fxgraft.host.instruments import Rejected, Site
 from fxgraft.patterns.match import REFUSED, WRONG_DETAIL, Miss
 from fxgraft.patterns.rules import Rule
+from fxgraft.patterns.search import Search
 from fxgraft.patterns.traced import TracedPattern
 
 HOOK = "match_pattern"
@@ -39,8 +40,8 @@ class PatternDriver:
         self._nearest: dict[Rule, Miss] = {}
         self._close: dict[Rule, list[Miss]] = defaultdict(list)
         self._taken: dict[str, tuple[str, str]] = {}
-        self._ops: set[str] = set()
-        """Those of the pre_grad graph, in the normal form."""
+        self._searches: list[Search] = []
+        """Of the graph and its subgraphs."""
         if all(self._sets.values()) and not host.state.failed:
             names = {name for plugin, rule in self._rules() for name in _names(plugin, rule)}
             for name in set(self._required) - names:
@@ -75,6 +76,7 @@ class PatternDriver:
             self._enforce(host, site)
             self._nearest.clear()
             self._close.clear()
+            self._searches.clear()
         return bool(sweeps.applied)
 
     def _sweep(self, host: Host, site: Site, gm: GraphModule) -> Sweeps:
@@ -103,8 +105,7 @@ class PatternDriver:
         for rule, miss in sweeps.losers.misses().items():
             self._close[rule].append(miss)
         self._taken |= sweeps.taken
-        if sweeps.search.stage == "pre_grad":
-            self._ops |= sweeps.search.ops()
+        self._searches.append(sweeps.search)
         for rule, miss in sweeps.search.nearest.items():
             if rule not in self._nearest or miss._progress > self._nearest[rule]._progress:
                 self._nearest[rule] = miss
@@ -152,8 +153,9 @@ class PatternDriver:
         absent, pattern = rules[0].root_name, rules[0].pattern
         if miss is not None:
             # A site that has a few common ops of a pattern is no evidence of anything.
-            is_far = isinstance(pattern, TracedPattern) and 2 * miss._progress < pattern.size
-            absent = pattern.absent_from(self._ops) if is_far else None  # type: ignore[union-attr]
+            absent = None
+            if isinstance(pattern, TracedPattern) and 2 * miss._progress < pattern.size:
+                absent = pattern.absent_from({op for found in self._searches for op in found.ops})
             if absent is None:
                 return miss.reason, _source(miss)
         if absent in self._taken:

@@ -45,6 +45,7 @@ class Search:
             return []  # a no-op is left where it is
         return [form.op for form in chain[-1].forms]
 
+    @functools.cached_property
     def ops(self) -> set[str]:
         """Every op in every spelling of the graph, the insides of composite ops included."""
         calls = (self.terms.of(node) for node in self.graph.nodes if node.op == "call_function")
