@@ -22,10 +22,11 @@ def chunked(ctx: fxgraft.Context, found: Fit, saved_bytes: int, returned_bytes: 
         _decline(ctx, "the scale is not deferred", obstacle)
     chunk_rows, rows = max(1, guess_size(plan.chunk_rows)), guess_size(plan.region.rows)
     chunk_bytes = nbytes(plan.seed) * min(chunk_rows, rows) // rows
+    unit = "columns" if plan.region.dim else "rows"
     ctx.remark(
         "applied",
         f"chunked logits {list(shape(plan.seed))} of {as_text(nbytes(plan.seed))}, strategy "
-        f"{plan.strategy}, in chunks of {chunk_rows} rows ({as_text(chunk_bytes)}); "
+        f"{plan.strategy}, in chunks of {chunk_rows} {unit} ({as_text(chunk_bytes)}); "
         + _effect(saved_bytes)
         + (", and skips rows that do not count" if found.written.skips_rows else "")
         + (f". It recomputes because {obstacle.reason}" if obstacle else ""),

@@ -52,7 +52,7 @@ class Region:
         if guess_size(shape(seed)[dim]) < 2:
             raise Declined("the logits have only one row", seed)
 
-        self.seed, self.rows = seed, shape(seed)[dim]
+        self.seed, self.dim, self.rows = seed, dim, shape(seed)[dim]
         lists = (node for node in seed.graph.find_nodes(op="placeholder") if PICKS in node.meta)
         self._counts = [self.rows, *(shape(node)[0] for node in lists)]
         self.members: dict[Node, Placement] = {}
