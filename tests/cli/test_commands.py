@@ -39,3 +39,12 @@ def test_more_tokens_than_the_model_takes_are_refused(tmp_path, capsys):
     _gpt2(16, 8, 32).save_pretrained(tmp_path)
     assert main(["demo", "--model", str(tmp_path)]) == 2
     assert "at most 16 tokens" in capsys.readouterr().err
+
+
+def test_the_demo_trains_within_a_budget(tmp_path, capsys, no_codegen):
+    from cases.loss_heads import _gpt2
+
+    _gpt2(16, 8, 32).save_pretrained(tmp_path)
+    arguments = ["--model", str(tmp_path), "--tokens=8", "--steps=1", "--budget=min"]
+    assert main(["demo", *arguments]) == 0
+    assert "planned this graph for a peak of" in capsys.readouterr().out

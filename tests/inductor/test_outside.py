@@ -101,6 +101,18 @@ def test_a_program_takes_a_new_constant_and_survives_a_broken_plugin(tmp_path):
     torch.testing.assert_close(torch.export.load(tmp_path / "saved.pt2").module()(x), model(x))
 
 
+def test_a_call_of_python_code_does_not_get_into_a_program():
+    def sine(x):
+        return torch.from_numpy(x.numpy()).sin() if type(x) is torch.Tensor else x.sin()
+
+    swap = plugin("swap", fxgraft.Pass("swap", retarget(aten.sin.default, sine), "pre_grad"))
+    model, x = Block(), torch.randn(5, 8)
+    with pytest.warns(fxgraft.PluginWarning, match="cannot hold a call of .*sine.*custom_op"):
+        new = fxgraft.transform(exported(model), {"plugins": [swap]})
+    assert all(isinstance(n.target, (str, torch._ops.OpOverload)) for n in new.graph.nodes)
+    torch.testing.assert_close(new.module()(x), model(x))
+
+
 def test_bad_input_gets_a_clear_error():
     with pytest.raises(fxgraft.FxgraftError, match="not a Block"):
         fxgraft.transform(Block())

@@ -181,6 +181,20 @@ def unlike_ranks(rank):
     return code
 
 
+def budgeted(rank):
+    """The ranks' data differ, and so do the hashes of their objects."""
+    model, group = Model(), dist.group.WORLD.group_name
+    reference = copy.deepcopy(model)
+
+    def loss(model, x, labels):
+        return model(x + ops.wait_tensor(ops.all_reduce(x, "sum", group)), labels)
+
+    compiled(loss, **{"budget.peak": "min"})(model, *batch(rank)).backward()
+    loss(reference, *batch(rank)).backward()
+    for ours, theirs in zip(model.parameters(), reference.parameters()):
+        torch.testing.assert_close(ours.grad, theirs.grad)
+
+
 SCENARIOS = [
     ddp,
     ddp_with_small_buckets,
@@ -192,6 +206,7 @@ SCENARIOS = [
     tensor_parallel,
     sharded_in_the_graph,
     unlike_ranks,
+    budgeted,
 ]
 
 

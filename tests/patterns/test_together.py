@@ -135,6 +135,29 @@ def test_a_module_path_is_a_name_of_named_modules(stage, no_codegen):
     assert [r.message for r in remarks if r.status == "info"] == expected
 
 
+class Sliced(Stack):
+    def forward(self, x):
+        for layer in self.layers[1:]:
+            x = x + layer(x)
+        return self.heads["a"][1:](x)
+
+
+@pytest.mark.parametrize("how", ["compile", "export"])
+def test_a_module_path_survives_a_slice_of_its_container(how, no_codegen):
+    def note(gm, ctx):
+        for node in gm.graph.find_nodes(op="call_function", target=aten.linear.default):
+            ctx.remark("info", ctx.module_path(node), node)
+
+    plugins = [plugin("paths", fxgraft.Pass("note", note, "pre_grad"))]
+    with fxgraft.record() as report:
+        if how == "export":
+            fxgraft.transform(torch.export.export(Sliced(), (X,)), {"plugins": plugins})
+        else:
+            torch.compile(Sliced(), backend="fxgraft", options={"plugins": plugins})(X)
+    paths = [r.message for r in report.remarks if (r.plugin, r.status) == ("paths", "info")]
+    assert paths == ["layers.1", "heads.a.1"]
+
+
 def test_a_match_knows_its_modules_though_its_root_is_outside_them():
     seen, example = [], [torch.empty(2, 4), torch.empty(3, 4), torch.empty(3)]
     rules = one_rule(
