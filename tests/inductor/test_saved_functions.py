@@ -30,6 +30,7 @@ LOSS = """
             torch.testing.assert_close(got, expected)
 """
 AOT = """
+    torch._dynamo.config.enable_aot_compile = True
     if sys.argv[1] == "save":
         compiled = torch.compile(loss, backend="fxgraft", fullgraph=True, options=options)
         check(fn := compiled.aot_compile((inputs, {})))

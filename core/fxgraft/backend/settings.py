@@ -42,7 +42,7 @@ def inductor_config(options: Mapping[str, Any] | None = None) -> dict[str, Any]:
     compiles = _Compiles(options, missing)
     for stage, seam in {"pre_grad": "pre_grad_custom_pass", **seams.STAGE_SETTINGS}.items():
         if stage not in missing:
-            settings[seam] = StagePass(
+            settings[seam] = (_EarlyPass if stage == "pre_grad" else StagePass)(
                 partial(compiles.run, stage),
                 compiles.key,
                 users=settings.get(seam, getattr(config, seam)),
@@ -51,6 +51,12 @@ def inductor_config(options: Mapping[str, Any] | None = None) -> dict[str, Any]:
     if hasattr(config, "pre_grad_pass_timing"):  # before the cache is looked in
         settings["pre_grad_pass_timing"] = "early"
     return settings
+
+
+class _EarlyPass(StagePass):
+    def __reduce__(self) -> tuple[Any, ...]:
+        """torch 2.11 pickles this one setting into its cache key, and does not ask for its uuid."""
+        return str, (repr(self.uuid()),)
 
 
 def _phase() -> str:
