@@ -24,7 +24,8 @@ from fxgraft.graph.subgraphs import graph_modules
 from fxgraft.graph.values import tensors_in
 from fxgraft.host.instruments import Edit, Instrument, Rejected, Site
 
-_TRACE_LITTER = (torch.ops.aten._assert_tensor_metadata.default, torch.ops.aten.detach.default)
+aten = torch.ops.aten
+_TRACE_LITTER = (aten._assert_tensor_metadata.default, aten.alias.default, aten.detach.default)
 """A tracer leaves these beside casts and saved values, where each would spoil a match."""
 
 

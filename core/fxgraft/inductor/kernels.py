@@ -254,6 +254,9 @@ def _marked_as_compiling() -> Iterator[None]:
 
     So other threads would fail while this one traces, unless torch knows that it is a compile.
     """
+    if not hasattr(torch.compiler, "_is_compiling_flag"):  # in torch 2.16 each thread has its own
+        yield
+        return
     outer, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
     try:
         yield

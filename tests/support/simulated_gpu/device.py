@@ -64,7 +64,7 @@ def _describe_the_device():
     torch.cuda.is_bf16_supported = lambda *args, **kwargs: True
     torch.cuda.amp.common.amp_definitely_not_available = lambda: False
     # Inductor imports these by name, so it must not be loaded yet.
-    torch.utils._triton.has_triton = lambda: True
+    torch.utils._triton.has_triton = lambda *args, **kwargs: True
     torch.utils._triton.triton_backend = lambda: triton.compiler.compiler.make_backend(TARGET)
     torch.utils._triton.triton_hash_with_backend = lambda: "simulated"
 
