@@ -12,17 +12,20 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 import fxgraft
 from fxgraft.graph import (
     BadGraph,
+    aliased,
+    closure,
     device_of,
     effect_of,
     guess_size,
     is_backward,
     is_tangent,
+    is_view,
     nbytes,
     nominal_rates,
     packet,
@@ -30,7 +33,6 @@ from fxgraft.graph import (
     shape,
     size_key,
     tensors,
-    views_of,
 )
 from fxgraft_chunking import estimates, remarks
 from fxgraft_chunking.chunk_pass import report
@@ -69,11 +71,12 @@ class _Tiler:
     def __init__(self, gm: GraphModule, ctx: fxgraft.Context) -> None:
         self._gm, self._ctx = gm, ctx
         self._planner = Planner(gm.graph, ctx, ctx.options)
+        self._returned = _returned(gm.graph)
         self._trials: dict[Any, Written | None] = {}
 
     def of_loss(self, seed: Node, wide: Collection[Node]) -> Iterator[fxgraft.Offer]:
         """Chunks of rows, and chunks of the vocabulary, which need no fp32 weight gradient."""
-        values = [node for node in wide if not _is_returned(node)]
+        values = [node for node in wide if node not in self._returned]
         tangents = [*filter(is_tangent, self._gm.graph.find_nodes(op="placeholder"))]
         if not values:
             return
@@ -108,7 +111,7 @@ class _Tiler:
         report(self._gm, self._ctx, [found], before, {seed: 0})
 
     def of_activation(self, seed: Node, wide: Collection[Node]) -> list[fxgraft.Offer]:
-        if any(_is_returned(n) or effect_of(n) & IMMOVABLE or _is_saved(n) for n in wide):
+        if any(n in self._returned or effect_of(n) & IMMOVABLE or _is_saved(n) for n in wide):
             return []
         rank, offers = len(shape(seed)), list[fxgraft.Offer]()
         # A batch is split first: its matrices keep their sizes, and need no sum over the chunks.
@@ -176,8 +179,10 @@ def _likeness(node: Node) -> Hashable:
     return node.target, *results, frozenset(user.target for user in node.users)
 
 
-def _is_returned(node: Node) -> bool:
-    return any(user.op == "output" for view in views_of(node) for user in view.users)
+def _returned(graph: Graph) -> Collection[Node]:
+    """The outputs, and the values that they are views of."""
+    outputs = graph.output_node().all_input_nodes
+    return closure(outputs, lambda node: filter(None, [aliased(node)]) if is_view(node) else ())
 
 
 def _is_saved(node: Node) -> bool:
