@@ -18,8 +18,9 @@ DYNAMIC = [
     *("plain_ce", "shifted_logits", "dpo", "bce_with_logits", "time_major_shifted", "codebooks"),
     *("arange_indexing_3d", "orpo_on_halves", "temperature_for_each_sequence", "flattened_mse"),
 ]
+QUICK = {*HEADS, *TRAPS, "weights_first"}
 CHUNKED = [
-    pytest.param(name, marks=() if name in HEADS | TRAPS else pytest.mark.thorough)
+    pytest.param(name, marks=() if name in QUICK else pytest.mark.thorough)
     for name in ALL
     if name != "gather_across_rows"
 ]

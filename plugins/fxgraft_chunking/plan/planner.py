@@ -96,8 +96,11 @@ class Planner:
         return Plan(seed, excerpt, region, schedule(region), region.rows)
 
     def _fewest_loops(self, seed: Node, only: int | None) -> tuple[Excerpt, Region, list[Loop]]:
-        """Try each dimension that could hold the rows, until one needs a single forward loop."""
-        found, refusals = [], []
+        """Try each dimension that could hold the rows, until one needs a single forward loop.
+
+        One that cuts through a softmax cannot defer the scale, so the search goes on past it.
+        """
+        found, refusals, is_one_pass = [], [], False
         for dim in split_dims(seed) if only is None else [only]:
             excerpt = self.excerpt(seed)
             try:
@@ -108,11 +111,13 @@ class Planner:
             loops = schedule(region, passes_on=not self._saves_only_inputs)
             found.append((excerpt, region, loops))
             if sum(not is_backward(loop.results[0]) for loop in loops) == 1:
-                break
+                is_one_pass = not refusals
+                if not _cuts_a_softmax(region):
+                    break
         # Splitting the other dimension may avoid a refusal, but is not worth many more loops.
-        if not found or (refusals and len(found[0][2]) > 2):
+        if not found or (refusals and not is_one_pass and len(found[0][2]) > 2):
             raise refusals[0]
-        return min(found, key=lambda choice: len(choice[2]))
+        return min(found, key=lambda choice: (len(choice[2]), _cuts_a_softmax(choice[1])))
 
     def _try_to_defer(self, plan: Plan, reason: str | None) -> None:
         if self._options.strategy == "recompute":
@@ -128,6 +133,10 @@ class Planner:
             if self._options.strategy == "deferred":
                 raise
             plan.obstacle = obstacle
+
+
+def _cuts_a_softmax(region: Region) -> bool:
+    return any(placement.result == "logsumexp" for placement in region.members.values())
 
 
 def _require_python_wrapper() -> None:
