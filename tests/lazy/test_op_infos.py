@@ -32,9 +32,9 @@ def outcome(op, sample, convert):
     return were_lazy, [t for t in results if isinstance(t, (torch.Tensor, int, float))], leaf.grad
 
 
-def is_usable(tensor):
+def is_exact(tensor):
     """A product with the identity gives back finite numbers exactly."""
-    is_dense = torch.is_tensor(tensor) and tensor.layout == torch.strided and tensor.is_contiguous()
+    is_dense = torch.is_tensor(tensor) and tensor.layout == torch.strided
     return is_dense and tensor.dtype == torch.float32 and tensor.numel() and tensor.isfinite().all()
 
 
@@ -48,13 +48,14 @@ def test_each_op_gives_the_values_and_gradients_of_a_plain_tensor(samples):
         for op in op_db:
             if torch.float32 not in op.supported_dtypes("cpu") or op.name.startswith(UNINITIALISED):
                 continue
-            usable = (s for s in op.sample_inputs("cpu", torch.float32) if is_usable(s.input))
+            given = op.sample_inputs("cpu", torch.float32)
+            usable = (s for s in given if is_exact(s.input) and s.input.is_contiguous())
             for sample in itertools.islice(usable, samples):
                 try:
                     _, *expected = outcome(op, sample, torch.clone)
                 except Exception:
                     continue  # plain tensors cannot do it either
-                if expected[1] is not None and not is_usable(expected[1].contiguous()):
+                if expected[1] is not None and not is_exact(expected[1]):
                     continue
                 try:
                     was_lazy, *actual = outcome(op, sample, as_lazy)
