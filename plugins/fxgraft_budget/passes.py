@@ -16,11 +16,10 @@ import fxgraft
 from fxgraft.graph import is_backward, restore_order, saved_share, set_saved_share
 from fxgraft_budget import remarks, sizing
 from fxgraft_budget.duplicates import merge_duplicates
+from fxgraft_budget.pins import has_convolutions
 from fxgraft_budget.planning import Round
 from fxgraft_budget.step import Run
 
-_MARGIN = 1.02
-"""For the tensors that the model does not know."""
 _MOST_ROUNDS = 4
 
 
@@ -41,17 +40,22 @@ _goals: WeakKeyDictionary[GraphModule, Goal] = WeakKeyDictionary()
 def choose_edits(gm: GraphModule, ctx: fxgraft.Context) -> None:
     # The gradients of two losses may share a value, which a tile needs apart for each.
     _merge(gm, ctx, (node for node in gm.graph.nodes if not is_backward(node)))
-    share = ctx.options.share
+    share, margin = ctx.options.share, _margin(gm)
     for bounds in sizing.candidates(gm.graph) if share is None else [{}]:
         current = Round(gm, bounds, ctx)
         untouched = current.inductors_peak()
         budget = ctx.options.peak if share is None else int(_cautious(share) * untouched)
-        run = current.best(int(budget / _MARGIN))
-        if run.peak * _MARGIN <= budget:
+        run = current.best(int(budget / margin))
+        if run.peak * margin <= budget:
             sizing.guard(gm.graph, bounds)
             break
     goal = _goals[gm] = Goal(budget, untouched, bounds)
     _edit(gm, current, run, goal)
+
+
+def _margin(gm: GraphModule) -> float:
+    """For the tensors that the model does not know, as the copies that change an image's layout."""
+    return 1.05 if has_convolutions(gm.graph) else 1.02
 
 
 def _cautious(share: float) -> float:
@@ -60,8 +64,8 @@ def _cautious(share: float) -> float:
 
 
 def choose_recomputation(gm: GraphModule, ctx: fxgraft.Context) -> bool:
-    goal = _goals[gm]
-    limit = int(goal.budget / _MARGIN)
+    goal, margin = _goals[gm], _margin(gm)
+    limit = int(goal.budget / margin)
     _merge(gm, ctx, gm.graph.nodes)
     for remaining in reversed(range(_MOST_ROUNDS)):
         current = Round(gm, goal.bounds, ctx)
@@ -73,7 +77,7 @@ def choose_recomputation(gm: GraphModule, ctx: fxgraft.Context) -> bool:
     if ctx.phase == "joint" and saved_share(gm.graph) < 1:
         set_saved_share(gm, 1.0)
         ctx.remark("declined", "activation_memory_budget is ignored, because budget.peak is set")
-    remarks.planned(ctx, current, run, goal.budget, goal.untouched, goal.edits, _MARGIN)
+    remarks.planned(ctx, current, run, goal.budget, goal.untouched, goal.edits, margin)
     return True
 
 

@@ -41,7 +41,7 @@ def put_in_order(gm: GraphModule, ctx: fxgraft.Context) -> bool:
 
 def pin(gm: GraphModule, ctx: fxgraft.Context) -> bool:
     """With a fence before each library call, only neighbours fuse, and nothing is hoisted."""
-    has_convolutions = any("convolution" in str(node.target) for node in gm.graph.nodes)
+    is_relaid = has_convolutions(gm.graph)
     starts: list[Node] = []
     earlier: set[Node] = set()
     present: set[Node] = set()
@@ -53,7 +53,7 @@ def pin(gm: GraphModule, ctx: fxgraft.Context) -> bool:
             _compute_again(node, kernel.inlined, earlier, copies)
             present.update(n for n in kernel.inlined if is_tensor(n) and not is_view(n))
             if kernel.makes and is_tensor(node):
-                fences.materialize(_as_viewed(node) if has_convolutions else node)
+                fences.materialize(_as_viewed(node) if is_relaid else node)
             elif "pool" in str(node.target):  # a small window is unrolled, and then inlined
                 for result in filter(unpacked, [*node.users]):
                     node.append(result)
@@ -76,14 +76,28 @@ def pin(gm: GraphModule, ctx: fxgraft.Context) -> bool:
     return True
 
 
+def has_convolutions(graph: Graph) -> bool:
+    """Inductor then chooses the layouts of all tensors with four dimensions."""
+    return any("convolution" in str(node.target) for node in graph.nodes)
+
+
 def _as_viewed(node: Node) -> Node:
-    """Near a convolution Inductor stores the channels last, and a reshape then takes a copy."""
+    """Near a convolution Inductor stores the channels last, and each reader of a reshape copies it.
+
+    So the value is computed straight into its new shape.
+    """
+    stored = node
     while len(node.users) == 1 and (view := next(iter(node.users))).target in _RESHAPES:
         if view.all_input_nodes != [node]:
             break
         node.append(view)
         node = view
-    return node
+    if node is stored:
+        return node
+    with node.graph.inserting_after(node):
+        copy = node.graph.call_function(torch.ops.aten.clone.default, (node,))
+    node.replace_all_uses_with(copy, lambda user: user is not copy, propagate_meta=True)
+    return copy
 
 
 def _sink_copies(gm: GraphModule) -> None:

@@ -11,6 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint
 
 import fxgraft
+from cases.trained_models import MODELS
 from fxgraft import graph
 from fxgraft.inductor.draws import is_seeded
 from fxgraft.measure import MIB, peak_memory
@@ -184,6 +185,22 @@ def test_a_convolution_with_pooling_takes_no_more_than_its_plan():
     with fxgraft.record() as report:
         assert_same(step(compiled), step(loss), 1e-3)
     assert peak_memory(lambda: step(compiled)) <= 1.02 * plan_of(report)["peak_bytes"]
+
+
+@pytest.mark.thorough
+def test_a_tiled_convnext_stays_within_the_margin_of_its_plan():
+    model, batch = MODELS["convnext"](layers=1)
+    loss = lambda: model(**batch).loss  # noqa: E731
+    options = {"budget.peak": "min", "on_error": "raise"}
+    compiled = torch.compile(loss, backend="fxgraft", options=options)
+
+    def step(loss):
+        return torch.autograd.grad(loss(), [*model.parameters()])
+
+    with fxgraft.record() as report:
+        assert_same(step(compiled), step(loss), 1e-3)
+    assert plan_of(report)["edits"]
+    assert peak_memory(lambda: step(compiled)) <= 1.05 * plan_of(report)["peak_bytes"]
 
 
 def test_a_users_checkpoint_and_a_changed_input_give_eagers_values(no_codegen):
