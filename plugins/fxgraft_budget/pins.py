@@ -15,6 +15,7 @@ from fxgraft.graph import (
     closure,
     effect_of,
     is_call,
+    is_pointwise,
     is_tensor,
     is_view,
     kernels_of,
@@ -84,7 +85,7 @@ def has_convolutions(graph: Graph) -> bool:
 def _as_viewed(node: Node) -> Node:
     """Near a convolution Inductor stores the channels last, and each reader of a reshape copies it.
 
-    So the value is computed straight into its new shape.
+    So a pointwise value is computed straight into its new shape.
     """
     stored = node
     while len(node.users) == 1 and (view := next(iter(node.users))).target in _RESHAPES:
@@ -92,7 +93,7 @@ def _as_viewed(node: Node) -> Node:
             break
         node.append(view)
         node = view
-    if node is stored:
+    if node is stored or not is_pointwise(stored):
         return node
     with node.graph.inserting_after(node):
         copy = node.graph.call_function(torch.ops.aten.clone.default, (node,))
