@@ -31,7 +31,8 @@ def suggest(name: object, valid: Iterable[str]) -> str:
     choices = sorted(valid)
     if not choices:
         return "There are none to choose from."
-    nearest = difflib.get_close_matches(str(name), choices, n=1, cutoff=0)[0]
+    folded = {choice.lower(): choice for choice in choices}
+    nearest = folded[difflib.get_close_matches(str(name).lower(), folded, n=1, cutoff=0)[0]]
     listing = f" Choose from: {', '.join(choices)}." if 1 < len(choices) <= 12 else ""
     return f"Did you mean {nearest!r}?{listing}"
 

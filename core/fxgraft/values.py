@@ -8,6 +8,7 @@ import numbers
 import re
 import types
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal, NewType, Union, get_args, get_origin
 
 from fxgraft.errors import suggest
@@ -15,11 +16,61 @@ from fxgraft.errors import suggest
 Bytes = NewType("Bytes", int)
 """The type of an option that is a size: an integer, or text such as ``"64MiB"``."""
 
-_UNITS = {"": 1, "b": 1}
+_UNITS = {"": 1, "b": 1, "byte": 1, "bytes": 1}
 for _power, _prefix in enumerate("kmgt", start=1):
-    _UNITS |= {f"{_prefix}b": 1000**_power, f"{_prefix}ib": 1024**_power, _prefix: 1024**_power}
+    _UNITS[f"{_prefix}b"] = 1000**_power
+    _UNITS |= dict.fromkeys((_prefix, f"{_prefix}i", f"{_prefix}ib"), 1024**_power)
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True)
 _BOOLEANS |= dict.fromkeys(("false", "no", "off", "0"), False)
+_LISTS = (tuple, list, set, frozenset, Sequence)
+
+
+@dataclass(frozen=True)
+class Repeated:
+    """The values of an option that is typed again. A list takes all, and any other the last."""
+
+    values: tuple[Any, ...]
+
+
+class InBytes(int):
+    """A size that is known to count bytes, and so needs no unit however small it is."""
+
+
+def last(value: Any) -> Any:
+    return value.values[-1] if isinstance(value, Repeated) else value
+
+
+def says_none(value: Any) -> bool:
+    value = last(value)
+    return value is None or (isinstance(value, str) and value.strip().lower() in ("none", "null"))
+
+
+def means_default(value: Any, kind: Any) -> bool:
+    """None stands for the default, unless the option has a use for None or for the word."""
+    if not says_none(value) or kind is Any or type(None) in get_args(kind):
+        return False
+    return last(value) is None or (kind is not str and "none" not in _words(kind))
+
+
+def _words(kind: Any) -> list[str]:
+    """The names of the choices in a type."""
+    if get_origin(kind) is Literal:
+        return [str(choice).lower() for choice in get_args(kind)]
+    if isinstance(kind, type) and issubclass(kind, enum.Enum):
+        return [name.lower() for name in kind.__members__]
+    return [word for part in get_args(kind) for word in _words(part)]
+
+
+def require_unit(value: Any, below: int) -> None:
+    """Raise ValueError for a bare number so small that its writer had a larger unit in mind."""
+    try:
+        number = _float(value := last(value))
+    except ValueError:
+        return
+    if 0 < number < below and not isinstance(value, InBytes):
+        units = ("GiB", "MiB") if number < 1024 else ("MiB",)
+        likely = " or ".join(f"'{number:g}{unit}'" for unit in units)
+        raise ValueError(f"a bare number counts bytes. Give it a unit, as in {likely}.")
 
 
 def convert(value: Any, kind: Any) -> Any:
@@ -27,11 +78,12 @@ def convert(value: Any, kind: Any) -> Any:
     origin, args = get_origin(kind), get_args(kind)
     if origin in (Union, types.UnionType):
         return _union(value, args)
-    if origin is Literal:
-        return _choice(value, {str(arg): arg for arg in args})
-    if (origin or kind) in (tuple, list, set, frozenset, Sequence):
+    if (origin or kind) in _LISTS:
         container = tuple if (origin or kind) is Sequence else origin or kind
         return container(convert(item, args[0] if args else Any) for item in _items(value))
+    value = last(value)
+    if origin is Literal:
+        return _choice(value, {str(arg): arg for arg in args})
     if isinstance(kind, type) and issubclass(kind, enum.Enum):
         return value if isinstance(value, kind) else _choice(value, kind.__members__)
     if kind in _SCALARS:
@@ -43,9 +95,10 @@ def convert(value: Any, kind: Any) -> Any:
 
 
 def _union(value: Any, kinds: tuple[Any, ...]) -> Any:
-    says_none = value is None or (isinstance(value, str) and value.strip().lower() == "none")
-    if says_none and type(None) in kinds:
+    if says_none(value) and type(None) in kinds:
         return None
+    if not any((get_origin(kind) or kind) in _LISTS for kind in kinds):
+        value = last(value)
     # Text is first read as a size, since any text would do as a str.
     if type(value) in kinds and not (isinstance(value, str) and kinds[0] is Bytes):
         return convert(value, type(value))
@@ -67,8 +120,13 @@ def _choice(value: Any, choices: Mapping[str, Any]) -> Any:
 
 
 def _items(value: Any) -> list[Any]:
+    if isinstance(value, Repeated):
+        items = [item for part in value.values if not says_none(part) for item in _items(part)]
+        return [item for index, item in enumerate(items) if item not in items[:index]]
     if isinstance(value, str):
-        return [item.strip() for item in value.split(",") if item.strip()]
+        listed = re.fullmatch(r"\s*\[([^\[\]]*)\]\s*", value)  # typed as in Python
+        parts = (listed[1] if listed else value).split(",")
+        return [item for part in parts if (item := part.strip().strip("'\""))]
     if isinstance(value, (set, frozenset)):
         return sorted(value, key=str)
     return list(value) if isinstance(value, (list, tuple)) else [value]
@@ -86,7 +144,7 @@ def _float(value: Any) -> float:
         try:
             if not math.isnan(number := float(value)):
                 return number
-        except ValueError:
+        except (ValueError, OverflowError):
             pass
     raise ValueError("expected a number.")
 

@@ -12,10 +12,15 @@ import fxgraft
 class Options:
     peak: fxgraft.Bytes | str = field(
         default="min",
-        metadata={"help": "the most that a step allocates: a size, a share of Inductor's, or min"},
+        metadata={
+            "help": "the most that a step allocates: a size, a share such as '40%', or 'min'",
+            "unit_below": 100_000,  # one who counts in GiB or MiB stays below this
+        },
     )
 
     def __post_init__(self) -> None:
+        if isinstance(self.peak, str):
+            object.__setattr__(self, "peak", self.peak.strip().lower())
         if self.peak == 0 or (isinstance(self.peak, str) and self.share is None):
             raise ValueError("expected a size such as '6GiB', a share such as '40%', or 'min'.")
 
@@ -24,5 +29,5 @@ class Options:
         """Of Inductor's peak. It is 0 for "min", and None for a size."""
         if self.peak == "min":
             return 0.0
-        percent = re.fullmatch(r"\s*(\d+\.?\d*)\s*%\s*", str(self.peak))
+        percent = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*%", str(self.peak))
         return float(percent[1]) / 100 or None if percent else None

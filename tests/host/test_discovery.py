@@ -170,7 +170,7 @@ def test_a_cycle_or_a_duplicate_pass_names_the_distributions(site):
         ({"only": ["extra"]}, True),
         ({"only": ["chunking"], "enable": "extra"}, True),
         ({"extra.level": 2}, True),
-        ({"extra.level": 2, "only": ["chunking"]}, False),
+        ({"extra.level": 2, "only": ["chunking"]}, True),
         ({"enable": ["extra"], "disable": ["extra"]}, False),
     ],
 )

@@ -130,3 +130,93 @@ def test_deep_json_in_the_environment_is_refused_in_one_short_line(monkeypatch, 
     with pytest.raises(OptionError, match="FXGRAFT_OPTIONS") as raised:
         Host()
     assert len(str(raised.value)) < 400 and "\n" not in str(raised.value)
+
+
+def budget_of(options=None):
+    return next((p.options for p in Host(options).plugins if p.name == "budget"), None)
+
+
+@pytest.mark.parametrize(
+    ("given", "advice"),
+    [(24, "'24GiB'"), ("24", "'24GiB'"), (1.5, "'1.5GiB'"), (24576, "'24576MiB'"), (0.4, "'40%'")],
+)
+def test_a_bare_number_too_small_for_bytes_is_refused_with_its_likely_unit(given, advice):
+    with pytest.raises(OptionError, match=f"budget.peak.*{advice}"):
+        Host({"budget.peak": given})
+
+
+@pytest.mark.parametrize(
+    ("given", "peak", "share"),
+    [
+        ("24GiB", 24 << 30, None),
+        ("24Gi", 24 << 30, None),
+        (1 << 20, 1 << 20, None),
+        ("24B", 24, None),
+        ("64KiB", 65536, None),
+        ("MIN", "min", 0),
+        (" Min ", "min", 0),
+        (" 40 % ", "40 %", 0.4),
+    ],
+)
+def test_a_budget_is_read_as_typed_and_survives_being_passed_on(given, peak, share):
+    options = budget_of({"budget.peak": given})
+    assert (options.peak, options.share) == (peak, share)
+    assert budget_of(Host({"budget.peak": given}).compile_options()) == options
+
+
+@pytest.mark.parametrize("none", [None, "None", "none", "null"])
+def test_none_is_the_default_and_turns_no_plugin_on(none, monkeypatch):
+    assert budget_of({"budget.peak": none}) is None
+    assert budget_of({"budget.peak": none, "enable": "budget"}).peak == "min"
+    assert read({f"acme.{name}": none for name in ("count", "mode", "names")}) == Options()
+    assert host(dict.fromkeys(("disable", "verify", "inductor"), none)).options.disable == ()
+    assert read({"acme.label": none}).label == (none or "")
+    monkeypatch.setenv("FXGRAFT_OPTIONS", "budget.peak=1GiB")
+    assert budget_of({"budget.peak": none}) is None
+
+
+@pytest.mark.parametrize(
+    ("options", "advice"),
+    [
+        ({"lazy": True}, r"Did you mean 'enable'.*\['lazy'\]"),
+        ({"Lazy": "on"}, r"Did you mean 'enable'.*\['lazy'\]"),
+        ({"lazy.enabled": True}, r"Did you mean 'enable'.*\['lazy'\]"),
+        ({"chunking": False}, r"Did you mean 'disable'.*\['chunking'\]"),
+        ({"budget": "24GiB"}, "Did you mean 'budget.peak'"),
+        ({"peak": "24GiB"}, "Did you mean 'budget.peak'"),
+        ({"budget_peak": "24GiB"}, "Did you mean 'budget.peak'"),
+        ({"BUDGET.PEAK": "24GiB"}, "Did you mean 'budget.peak'"),
+        ({"enable": "LAZY"}, "Did you mean 'lazy'"),
+    ],
+)
+def test_a_guess_at_how_to_turn_a_plugin_on_is_told_the_way(options, advice):
+    with pytest.raises(OptionError, match=advice):
+        Host(options)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "disable=remat, acme.names=a, acme.count=2, disable=overlap, acme.names=b, acme.count=3",
+        "disable=none disable=remat disable=overlap,remat acme.names=a,b acme.count=3",
+        "disable=['remat', 'overlap'] acme.names=\"a\",\"b\" acme.count=3",
+        '{"disable": "remat", "acme": {"names": ["a"], "count": 2}, '
+        '"disable": ["overlap"], "acme": {"names": "b", "count": 3}}',
+    ],
+)
+def test_a_repeated_list_adds_up_and_any_other_option_takes_its_last_value(monkeypatch, text):
+    monkeypatch.setenv("FXGRAFT_OPTIONS", text)
+    assert read() == Options(names=("a", "b"), count=3)
+    assert host().options.disable == ("remat", "overlap")
+
+
+def test_each_repeated_enable_counts(monkeypatch):
+    monkeypatch.setenv("FXGRAFT_OPTIONS", "enable=lazy,enable=budget,inductor.dce=0,inductor.dce=1")
+    assert {"lazy", "budget"} <= {plugin.name for plugin in Host().plugins}
+    assert Host().options.inductor == {"dce": "1"}
+
+
+def test_no_option_is_dropped_in_silence_beside_only():
+    assert budget_of({"budget.peak": "1GiB", "only": ["chunking"]}).peak == 1 << 30
+    with pytest.warns(UserWarning, match="ignores the options of 'chunking'"):
+        assert Host({"chunking.chunk_bytes": "1MiB", "only": []}).plugins == []

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import pkgutil
 import types
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -58,9 +59,15 @@ def discover(settings: Settings) -> list[Plugin]:
         for name in set(getattr(options, option) or ()) - known:
             raise OptionError(f"unknown plugin {name!r} in {option!r}. {suggest(name, known)}")
     for plugin in installed:
-        is_usual = not plugin.optional or bool(settings.of_plugin(plugin.name))
-        is_chosen = is_usual if options.only is None else plugin.name in options.only
-        plugin.enabled = is_chosen or plugin.name in options.enable
+        is_chosen = not plugin.optional if options.only is None else plugin.name in options.only
+        is_set = plugin.optional and settings.sets(plugin.name)
+        plugin.enabled = is_chosen or is_set or plugin.name in options.enable
+        if settings.sets(plugin.name) and not (plugin.enabled or plugin.name in options.disable):
+            warnings.warn(
+                f"fxgraft ignores the options of {plugin.name!r}, since 'only' leaves it out. "
+                "Name it in 'only' to use them, or in 'disable' to silence this.",
+                stacklevel=1,
+            )
     for plugin in plugins:
         plugin.enabled &= plugin.name not in options.disable
     check_unique((plugin for plugin in plugins if plugin.enabled), "plugin")

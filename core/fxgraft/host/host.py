@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,17 +66,25 @@ class Host(Asker):
             self.plugins = in_order(
                 (p for p in plugins if p.name not in self.state.failed), "plugin"
             )
-        self.settings.check_owners(
-            (plugin.name for plugin in self.known),
-            (f"{p.name}.{name}" for p in self.plugins for name in typed.names(p.options)),
-        )
+        known = [plugin.name for plugin in self.known]
+        for stray in self.settings.strays(known):
+            self.settings.refuse(stray, known, self._option_names())
+
+    def _option_names(self) -> Iterator[str]:
+        """For a "did you mean". The compile is about to fail, so optional plugins load too."""
+        for plugin in self.known:
+            if plugin.optional and not plugin.enabled and plugin.name not in self.options.disable:
+                with contextlib.suppress(*PLUGIN_FAULTS):
+                    [hook] = implemented_hooks(plugin.load())["plugin_options"]
+                    plugin.options = hook.function()
+            yield from (f"{plugin.name}.{name}" for name in typed.names(plugin.options))
 
     def compile_options(self) -> dict[str, Any]:
         given = {name: getattr(self.options, name) for name in typed.names(self.options)}
         given["enable"] = tuple(plugin.name for plugin in self.plugins if plugin.optional)
         for plugin in self.plugins:
             names = self.settings.of_plugin(plugin.name)
-            given |= {f"{plugin.name}.{name}": getattr(plugin.options, name) for name in names}
+            given |= {f"{plugin.name}.{n}": typed.given_again(plugin.options, n) for n in names}
         return given
 
     def _make_instruments(self) -> Sequence[Instrument]:

@@ -14,9 +14,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fxgraft.errors import OptionError, PluginError, brief, suggest
-from fxgraft.values import convert
+from fxgraft.values import InBytes, Repeated, convert, last, means_default, require_unit, says_none
 
 ENVIRONMENT_VARIABLE = "FXGRAFT_OPTIONS"
+UNIT_BELOW = "unit_below"
+"""In the metadata of a size: a bare number below this is refused, since it lacks its unit."""
 
 
 @dataclass(frozen=True)
@@ -66,41 +68,81 @@ class Settings:
         """Merge the environment's options with ``given``, which wins."""
         if not isinstance(given, Mapping | None):
             raise OptionError(f"options must be a dict, not {given!r}")
+        typed = parse(os.environ.get(ENVIRONMENT_VARIABLE, ""))
         own_names = names(HostOptions)
         own: dict[str, Any] = {}
         others: dict[str, Any] = {}
         inductor: dict[str, Any] = {}
-        for layer in (parse(os.environ.get(ENVIRONMENT_VARIABLE, "")), given or {}):
-            for key, value in layer.items():
-                name = str(key)
-                if name == "inductor":
-                    inductor |= _converted(name, value, dict)
-                elif isinstance(value, Mapping) and not (name in own_names or "." in name):
-                    others |= {f"{name}.{option}": item for option, item in value.items()}
-                elif name.startswith("inductor."):
-                    inductor[name.removeprefix("inductor.")] = value
-                elif name in own_names:
-                    own[name] = value
-                else:
-                    others[name] = value
+        for name, value in (_flat(typed) | _flat(given or {})).items():
+            if name.startswith("inductor."):
+                inductor[name.removeprefix("inductor.")] = last(value)
+            elif name in own_names:
+                own[name] = value
+            else:
+                others[name] = value
         return cls(build(HostOptions, own | {"inductor": inductor}), others)
 
     def of_plugin(self, plugin: str) -> dict[str, Any]:
         parts = ((name.rpartition("."), value) for name, value in self.others.items())
         return {option: value for (owner, _, option), value in parts if owner == plugin}
 
-    def check_owners(self, plugins: Iterable[str], valid: Iterable[str]) -> None:
-        """Raise for an option that belongs to none of ``plugins``."""
+    def sets(self, plugin: str) -> bool:
+        """Whether one of the plugin's options is given a value. None is no value."""
+        return not all(map(says_none, self.of_plugin(plugin).values()))
+
+    def strays(self, plugins: Iterable[str]) -> list[str]:
+        """The options that belong to none of ``plugins``."""
         known = set(plugins)
-        choices = [*names(HostOptions), *valid]
-        for name in self.others:
-            if name.rpartition(".")[0] not in known:
-                # A bare field name is nearer to its full name than spelling distance says.
-                nearest = [c for c in choices if c.endswith(f".{name}")] or choices
-                raise OptionError(
-                    f"unknown option {name!r}. {suggest(name, nearest)} "
-                    "Inductor's own options go under 'inductor'."
-                )
+        return [name for name in self.others if name.rpartition(".")[0] not in known]
+
+    def refuse(self, name: str, plugins: Iterable[str], valid: Iterable[str]) -> typing.NoReturn:
+        """Raise for a stray option. ``valid`` has the full names of the plugins' options."""
+        choices, value = [*names(HostOptions), *valid], self.others[name]
+        if plugin := {known.lower(): known for known in plugins}.get(name.lower()):
+            own = [choice for choice in choices if choice.startswith(f"{plugin}.")]
+            advice = _switch(plugin, value) or suggest(name, own or ["enable"])
+            raise OptionError(f"{name!r} is a plugin, and not an option. {advice}")
+        # A bare field name is nearer to its full name than spelling distance says.
+        nearest = [c for c in choices if c.endswith(f".{name}")] or choices
+        raise OptionError(
+            f"unknown option {name!r}. {suggest(name, nearest)} "
+            "Inductor's own options go under 'inductor'."
+        )
+
+
+def _flat(layer: Mapping[Any, Any]) -> dict[str, Any]:
+    """Each option by its full name. Those of a plugin or of Inductor may come in a dict."""
+    own, flat = names(HostOptions), {}
+    for key, given in layer.items():
+        name = str(key)
+        parts = given.values if isinstance(given, Repeated) else (given,)
+        if name == "inductor":
+            parts = tuple(_converted(name, part, dict | None, {}) or {} for part in parts)
+        elif name in own or "." in name or not all(isinstance(part, Mapping) for part in parts):
+            flat[name] = given
+            continue
+        flat |= _gathered((f"{name}.{k}", value) for part in parts for k, value in part.items())
+    return flat
+
+
+def _gathered(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Like ``dict``, but a name that comes again does not lose its earlier values."""
+    found: dict[str, list[Any]] = {}
+    for name, value in pairs:
+        found.setdefault(name, []).append(value)
+    return {name: Repeated(tuple(v)) if len(v) > 1 else v[0] for name, v in found.items()}
+
+
+def _switch(plugin: str, value: Any) -> str:
+    """The advice for one who tries to turn a plugin on or off with a boolean."""
+    try:
+        option, state = ("enable", "on") if convert(value, bool) else ("disable", "off")
+    except ValueError:
+        return ""
+    return (
+        f"Did you mean {option!r}? To turn it {state}, pass {{{option!r}: [{plugin!r}]}}, "
+        f"or {option}={plugin} in the environment."
+    )
 
 
 @contextlib.contextmanager
@@ -119,7 +161,7 @@ def parse(text: str) -> dict[str, Any]:
     """Read ``name=value, name=item,item`` or a JSON object."""
     if text.lstrip().startswith("{"):
         try:
-            return dict(json.loads(text))
+            return json.loads(text, object_pairs_hook=_gathered)
         except RecursionError:
             raise OptionError(f"{ENVIRONMENT_VARIABLE} is nested too deeply") from None
         except ValueError as error:
@@ -128,9 +170,9 @@ def parse(text: str) -> dict[str, Any]:
     if head.strip(",; \t\r\n"):
         raise OptionError(
             f"cannot read {brief(head.strip())} in {ENVIRONMENT_VARIABLE}: expected name=value, "
-            "as in 'chunking.chunk_bytes=64MiB, on_error=raise'"
+            "as in 'enable=lazy, chunking.chunk_bytes=64MiB'"
         )
-    return {name: value.strip(",; \t\r\n'\"") for name, value in zip(pairs[::2], pairs[1::2])}
+    return _gathered(zip(pairs[::2], (value.strip(",; \t\r\n'\"") for value in pairs[1::2])))
 
 
 def names(options: Any) -> list[str]:
@@ -153,22 +195,41 @@ def build(schema: Any, values: Mapping[str, Any], prefix: str = "") -> Any:
     for name in values:
         if name not in names(schema):
             valid = [prefix + known for known in names(schema)]
-            raise OptionError(f"unknown option '{prefix}{name}'. {suggest(prefix + name, valid)}")
+            is_switch = prefix and name in ("enable", "enabled", "on")
+            advice = is_switch and _switch(prefix.removesuffix("."), values[name])
+            advice = advice or suggest(prefix + name, valid)
+            raise OptionError(f"unknown option '{prefix}{name}'. {advice}")
     if schema is None:
         return None
     kinds = typing.get_type_hints(schema)
-    converted = {name: _converted(prefix + name, v, kinds[name]) for name, v in values.items()}
+    metadata = {field.name: field.metadata for field in dataclasses.fields(schema)}
+    converted = {
+        name: _converted(prefix + name, value, kinds[name], metadata[name])
+        for name, value in values.items()
+        if not means_default(value, kinds[name])
+    }
     try:
         return schema(**converted)
     except ValueError as error:
-        given = ", ".join(f"{prefix}{name}={value!r}" for name, value in values.items())
+        given = ", ".join(f"{prefix}{name}={last(value)!r}" for name, value in values.items())
         raise OptionError(f"bad value in {given}: {error}") from None
 
 
-def _converted(name: str, value: Any, kind: Any) -> Any:
+def given_again(options: Any, name: str) -> Any:
+    """A converted option, in a form that converts to the same value."""
+    value = getattr(options, name)
+    [field] = (field for field in dataclasses.fields(options) if field.name == name)
+    is_small = type(value) is int and 0 < value < field.metadata.get(UNIT_BELOW, 0)
+    return InBytes(value) if is_small else value
+
+
+def _converted(name: str, value: Any, kind: Any, metadata: Mapping[str, Any]) -> Any:
     try:
+        require_unit(value, metadata.get(UNIT_BELOW, 0))
         return convert(value, kind)
     except RecursionError:
         raise OptionError(f"the value of the option {name!r} is nested too deeply") from None
     except ValueError as error:
-        raise OptionError(f"bad value {brief(value)} for option {name!r}: {error}") from None
+        purpose = f" It is {metadata['help']}." if {UNIT_BELOW, "help"} <= set(metadata) else ""
+        problem = f"bad value {brief(last(value))} for option {name!r}: {error}{purpose}"
+        raise OptionError(problem) from None
