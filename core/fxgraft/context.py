@@ -40,12 +40,12 @@ class Context(abc.ABC):
         "enable" names every optional plugin that is on.
         """
 
+    @abc.abstractmethod
     def module_path(self, node: Node) -> str:
         """The innermost module that made ``node``, named as in ``named_modules()``.
 
         The root's name is empty. A node of the backward has that of its forward.
         """
-        raise NotImplementedError
 
     @abc.abstractmethod
     def remark(

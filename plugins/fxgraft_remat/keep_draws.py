@@ -28,6 +28,7 @@ from fxgraft.graph import (
     evaluate,
     inner_nodes,
     is_call,
+    is_custom_op,
     is_tangent,
     is_tensor,
     learns_a_size,
@@ -149,7 +150,7 @@ def _read_by_backward(graph: Graph) -> list[Node]:
 
 
 def _is_custom(target: Any) -> bool:
-    return draws.is_opaque(target) and not target.is_view and target.namespace != _NEVER_DRAWS
+    return is_custom_op(target) and not target.is_view and target.namespace != _NEVER_DRAWS
 
 
 def _draws_itself(node: Node) -> bool:

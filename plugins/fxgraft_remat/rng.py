@@ -21,6 +21,7 @@ from fxgraft.graph import (
     effect_of,
     evaluate,
     inner_nodes,
+    is_custom_op,
     is_view,
     nbytes,
     tensors,
@@ -48,7 +49,7 @@ def forbid(node: Node) -> None:
 
 
 def _may_draw(node: Node) -> bool:
-    return is_random(node) or (draws.is_opaque(node.target) and not is_view(node))
+    return is_random(node) or (is_custom_op(node.target) and not is_view(node))
 
 
 def obstacle(node: Node) -> str | None:

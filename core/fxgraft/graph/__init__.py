@@ -17,7 +17,7 @@ from fxgraft.graph.codec import decode, encode
 from fxgraft.graph.collectives import awaited, collective_kind, group_size
 from fxgraft.graph.costs import device_of, nominal_rates, seconds
 from fxgraft.graph.editor import Editor
-from fxgraft.graph.effects import Effect, effect_of, inner_nodes
+from fxgraft.graph.effects import Effect, effect_of, inner_nodes, is_custom_op
 from fxgraft.graph.facts import (
     flops,
     is_backward,
@@ -64,6 +64,7 @@ __all__ = [
     "inner_nodes",
     "is_backward",
     "is_call",
+    "is_custom_op",
     "is_pointwise",
     "is_recomputed",
     "is_spared",

@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch._prims_common import is_contiguous_or_false
 from torch.fx import Node, map_arg
 
-from fxgraft.graph.effects import is_custom_op
-
 __all__ = [
     "follows_eager",
-    "is_opaque",
     "is_seeded",
     "keep_input_strides",
     "masks_in_order",
@@ -28,11 +23,6 @@ def follows_eager() -> bool:
     from torch._inductor import config
 
     return config.fallback_random
-
-
-def is_opaque(target: Any) -> bool:
-    """Whether this is a custom op, which may draw without a tag that says so."""
-    return is_custom_op(target)
 
 
 def will_be_seeded(node: Node) -> bool:

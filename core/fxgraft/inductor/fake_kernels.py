@@ -13,14 +13,14 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from fxgraft.graph import is_custom_op
 from fxgraft.graph.fakes import blank
 from fxgraft.graph.values import tensors_in
-from fxgraft.inductor.draws import is_opaque
 
 
 def broken_promise(op: Any, args: Any, kwargs: Any, result: Any) -> str | None:
     """How the real ``result`` of this call differs from the fake one, if it does."""
-    if not is_opaque(op):
+    if not is_custom_op(op):
         return None
     try:
         with FakeTensorMode(shape_env=ShapeEnv()):

@@ -14,7 +14,7 @@ from __future__ import annotations
 import functools
 import inspect
 import weakref
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,7 +22,8 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import has_side_effect
 
-from fxgraft.inductor.draws import follows_eager, is_opaque
+from fxgraft.graph import is_custom_op
+from fxgraft.inductor.draws import follows_eager
 
 __all__ = ["insert_fences", "materialize"]
 
@@ -88,7 +89,22 @@ def _register_lowerings() -> None:
     lowerings: Any = {_FENCE: _lower_fence, _MATERIALIZE: _lower_materialize, PIN: _lower_pin}
     lowerings[_FREE_EARLY] = _lower_free_early
     for marker, lowering in lowerings.items():
-        register_lowering(marker, type_promotion_kind=None)(lowering)
+        register_lowering(marker, type_promotion_kind=None)(_unless_inlined(lowering))
+
+
+def _unless_inlined(lowering: Callable[..., None]) -> Callable[..., None]:
+    """A body such as FlexAttention's ``score_mod`` becomes one expression inside a kernel.
+
+    It has no kernels to order, and cannot have a buffer.
+    """
+    from torch._inductor.graph import GraphLowering
+    from torch._inductor.virtualized import V
+
+    def lower(*args: Any) -> None:
+        if isinstance(V.graph, GraphLowering):
+            lowering(*args)
+
+    return lower
 
 
 @dataclass
@@ -168,7 +184,7 @@ def _lower_pin(values: Sequence[Any]) -> None:
 
 
 def _may_draw(op: Any) -> bool:
-    return is_opaque(op) or torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+    return is_custom_op(op) or torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
 
 
 def _buffers(operation: Any) -> Sequence[str]:

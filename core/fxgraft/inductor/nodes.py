@@ -1,4 +1,4 @@
-"""Which nodes Inductor will fuse. The module's other names are those of ``fxgraft.graph``."""
+"""Which nodes Inductor will fuse."""
 
 from __future__ import annotations
 
@@ -8,36 +8,17 @@ from torch.fx import Node
 
 from fxgraft.graph import (
     Effect,
-    aliased,
     arguments,
-    awaited,
     collective_kind,
     effect_of,
-    flops,
-    group_size,
-    guess_size,
     is_view,
-    launches_kernel,
     learns_a_size,
-    operands,
     tensors,
 )
 from fxgraft.graph.calls import invocation
 from fxgraft.graph.values import is_scalar
 
-__all__ = [
-    "aliased",
-    "awaited",
-    "collective_kind",
-    "flops",
-    "group_size",
-    "guess_size",
-    "is_fusible",
-    "is_view",
-    "launches_kernel",
-    "operands",
-    "tensors",
-]
+__all__ = ["is_fusible"]
 
 # These have lowerings and no FLOP formula, yet each lowering calls a library's matmul or conv.
 _LIBRARY_NAMESPACES = ("mkldnn", "mkl", "onednn", "quantized", "_quantized")

@@ -1,6 +1,5 @@
 """The pattern matcher: write a pattern once, and it matches everywhere or says why not."""
 
-from fxgraft.graph.aliasing import written as written_by
 from fxgraft.patterns.lowering import Lowering
 from fxgraft.patterns.match import Match, Miss
 from fxgraft.patterns.replacement import Replacement
@@ -17,5 +16,4 @@ __all__ = [
     "Miss",
     "PatternSet",
     "Replacement",
-    "written_by",
 ]

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
-from fxgraft.graph.aliasing import storages
-from fxgraft.graph.aliasing import written as written_by
+from fxgraft.graph.aliasing import storages, written
 from fxgraft.graph.modes import mode_of
 from fxgraft.graph.values import leaves
 from fxgraft.patterns.match import REFUSED, Match, Miss, Output
@@ -44,13 +43,13 @@ def place(match: Match, writes: Writes, *, unpack: bool) -> Placement | Miss:
         > 1
     ):
         return Miss("grad mode, autocast or the stream changes inside the match", last, REFUSED)
-    written: set[Node] = set()
+    changed_inputs: set[Node] = set()
     if writes.any_writes:
         if (miss := _hazard(match, inputs, writes, before)) is not None:
             return miss
-        changed = set().union(*(storages(n) for node in match.nodes for n in written_by(node)))
-        written = {node for node in inputs if not changed.isdisjoint(storages(node))}
-    return Placement(before, inputs, outputs, [*match.nodes, *items], written)
+        changed = set().union(*(storages(n) for node in match.nodes for n in written(node)))
+        changed_inputs = {node for node in inputs if not changed.isdisjoint(storages(node))}
+    return Placement(before, inputs, outputs, [*match.nodes, *items], changed_inputs)
 
 
 def _of_root(match: Match, unpack: bool) -> tuple[list[Output], list[Node]]:
@@ -81,10 +80,10 @@ def _hazard(match: Match, inputs: list[Node], writes: Writes, before: Node) -> M
                 if writer <= end and writer not in covered:
                     reason = f"{describe(writer)} changes an input of the {describe(node)} in place"
                     return Miss(f"{reason}, inside the match", writer, REFUSED)
-    for writer in filter(written_by, match.nodes):
+    for writer in filter(written, match.nodes):
         if writer in match._kept:
             return Miss(f"the {describe(writer)} would write twice", writer, REFUSED)
-        memory = set().union(*map(storages, written_by(writer)))
+        memory = set().union(*map(storages, written(writer)))
         memory &= set().union(*map(storages, inputs))
         node = first
         while memory and node < last:

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Graph
 
-from fxgraft.graph.aliasing import storages
-from fxgraft.graph.aliasing import written as written_by
+from fxgraft.graph.aliasing import storages, written
 from fxgraft.graph.fakes import blank, fake_mode_of, faking
 from fxgraft.graph.modes import Mode
 from fxgraft.graph.values import leaves
@@ -71,7 +70,7 @@ def after_autograd(fn: Callable[..., Any], values: Sequence[Any]) -> Traced:
     with faking(fake_mode_of(values)), torch.no_grad():
         inputs = list(map(blank, values))
         graph = trace_for_inductor(lambda *args: _flat(fn(*args)), inputs)
-        if any(map(written_by, graph.nodes)) and not _written(graph):
+        if any(map(written, graph.nodes)) and not _written(graph):
             graph = trace_for_inductor(lambda *args: _flat(fn(*args)), inputs, functional=True)
     inputs = [node.meta.get("val") for node in graph.find_nodes(op="placeholder")]
     results = leaves(graph.output_node().args)
@@ -80,6 +79,6 @@ def after_autograd(fn: Callable[..., Any], values: Sequence[Any]) -> Traced:
 
 
 def _written(graph: Graph) -> set[int]:
-    memory = set().union(*(storages(n) for node in graph.nodes for n in written_by(node)))
+    memory = set().union(*(storages(n) for node in graph.nodes for n in written(node)))
     inputs = graph.find_nodes(op="placeholder")
     return {index for index, node in enumerate(inputs) if memory & storages(node)}

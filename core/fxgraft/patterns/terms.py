@@ -13,7 +13,7 @@ import torch
 from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
-from fxgraft.graph.aliasing import written as written_by
+from fxgraft.graph.aliasing import written
 from fxgraft.graph.calls import parameters
 from fxgraft.graph.fakes import VERBATIM
 from fxgraft.graph.values import leaves, tensors_in
@@ -181,7 +181,7 @@ class Terms:
         if writer is None:
             return self.of(node)
         tensor = _tensor_of(node)
-        places = [i for i, n in enumerate(written_by(writer)) if _tensor_of(n) is tensor]
+        places = [i for i, n in enumerate(written(writer)) if _tensor_of(n) is tensor]
         if places and changes_first_argument(writer):
             return self.of(writer)
         key = (writer, tensor)

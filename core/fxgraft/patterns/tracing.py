@@ -13,8 +13,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
 from fxgraft.errors import PluginError
-from fxgraft.graph.aliasing import storages
-from fxgraft.graph.aliasing import written as written_by
+from fxgraft.graph.aliasing import storages, written
 from fxgraft.graph.fakes import blank, fake_mode_of, faking
 from fxgraft.graph.modes import Mode
 from fxgraft.graph.sizes import SYMBOLIC
@@ -41,7 +40,7 @@ class Trace:
             if any(self.terms.writes.writers(storages(node) - {None}, node))
         }
         memory = set().union(*(storages(inputs[name]) for name in self.written))
-        writers = [n for n in graph.nodes if any(storages(w) & memory for w in written_by(n))]
+        writers = [n for n in graph.nodes if any(storages(w) & memory for w in written(n))]
         goals = [_call_of(term) for term in self.outputs] + [self.terms.of(n) for n in writers]
         self.goals = sorted(dict.fromkeys(goals), key=lambda term: term.node, reverse=True)  # type: ignore[arg-type,return-value]
         """The results and the writes to inputs, the last first. That one is the root."""

@@ -1,6 +1,5 @@
 """Fusion regions: the answer to ``detect_regions``, and the tools to schedule with one."""
 
-from fxgraft.graph import ordering_edges
 from fxgraft.regions.collapsing import carry_over, collapse, expand
 from fxgraft.regions.contraction import contract
 from fxgraft.regions.region import Region, RegionError
@@ -14,6 +13,5 @@ __all__ = [
     "collapse",
     "contract",
     "expand",
-    "ordering_edges",
     "traffic",
 ]

@@ -54,9 +54,7 @@ def check_observer(host: Host) -> None:
         raise AssertionError(f"{subject} has no observe_remark, so there is nothing to check.")
     real = host._start(on_error="raise")
     sites = [("", "load", "", {}), ("model.py:7", "post_grad", "backward", {"rows": [1, 2]})]
-    # Not "info": an observer that passed this check in a release must pass it in every later one.
-    statuses: list[Status] = ["applied", "declined", "failed"]
-    for status, cached, site in itertools.product(statuses, (False, True), sites):
+    for status, cached, site in itertools.product(typing.get_args(Status), (False, True), sites):
         source, stage, phase, data = copy.deepcopy(site)
         remark = Remark("other", status, "a message", source, cached, stage, phase, data)
         try:
