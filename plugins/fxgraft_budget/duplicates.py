@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from torch.fx import Graph, Node
 
-from fxgraft.graph import effect_of, learns_a_size, unpacked
+from fxgraft.graph import aliased, closure, effect_of, is_tensor, learns_a_size, nbytes, unpacked
 
 
 def merge_duplicates(graph: Graph, nodes: Iterable[Node]) -> int:
     """Returns the number of merged nodes. The graph must be functional, as a joint graph is."""
     first: dict[Any, Node] = {}
     merged = []
+    returned = _returned(graph)
     for node in nodes:
-        if not (hasattr(node.target, "_schema") or unpacked(node)) or _is_unique(node):
+        is_op = hasattr(node.target, "_schema") or unpacked(node)
+        if not is_op or node in returned or _is_unique(node):
             continue
         # The text tells 1 from 1.0 and True, and names each input.
         twin = first.setdefault((node.target, repr((node.args, node.kwargs))), node)
@@ -27,7 +29,23 @@ def merge_duplicates(graph: Graph, nodes: Iterable[Node]) -> int:
     return len(merged)
 
 
+def _returned(graph: Graph) -> Collection[Node]:
+    """The nodes whose memory the caller gets, and may write to, as autograd does to a gradient.
+
+    Two equal results must stay two tensors, also where the graph returns only views of them.
+    """
+    return closure(graph.output_node().all_input_nodes, _may_hold_result_of)
+
+
+def _may_hold_result_of(node: Node) -> list[Node]:
+    """The base of a view. Also an op's only operand, since Inductor drops a copy or a ``* 1``."""
+    if (base := aliased(node) or unpacked(node)) is not None:
+        return [base]
+    operands = [source for source in node.all_input_nodes if is_tensor(source)]
+    is_alike = len(operands) == 1 and is_tensor(node) and nbytes(operands[0]) == nbytes(node)
+    return operands if is_alike else []
+
+
 def _is_unique(node: Node) -> bool:
-    is_returned = any(user.op == "output" for user in node.users)
     is_blank = "empty" in str(node.target)
-    return is_returned or is_blank or learns_a_size(node) or bool(effect_of(node))
+    return is_blank or learns_a_size(node) or bool(effect_of(node))
