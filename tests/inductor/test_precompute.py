@@ -1,6 +1,8 @@
 """Work on weights alone runs once in inference, and again when they change."""
 
+import copy
 import gc
+import io
 
 import pytest
 import torch
@@ -40,6 +42,14 @@ def fused_step(weight):
     torch.optim.AdamW([weight], lr=1, fused=True).step()
 
 
+def free_and_refill(weight):
+    """As FSDP2 does between two uses."""
+    storage, size = weight.untyped_storage(), weight.untyped_storage().nbytes()
+    storage.resize_(0)
+    storage.resize_(size)
+    weight.data.normal_()
+
+
 @pytest.mark.seam
 @torch.no_grad()
 def test_packing_runs_once_for_all_shapes_and_again_after_any_change():
@@ -53,6 +63,7 @@ def test_packing_runs_once_for_all_shapes_and_again_after_any_change():
         lambda: setattr(layer, "weight", torch.nn.Parameter(torch.randn(8, 8))),
         lambda: model.load_state_dict({"0.weight": torch.randn(8, 8)}),
         lambda: fused_step(layer.weight),
+        lambda: free_and_refill(layer.weight),
     ]
     for count, change in enumerate(changes, 1):
         change()
@@ -60,6 +71,36 @@ def test_packing_runs_once_for_all_shapes_and_again_after_any_change():
             x = torch.randn(rows, 8)
             torch.testing.assert_close(run(x), (x @ layer.weight.clone().T).tanh())
         assert len(packed) == count
+
+
+def transpose(layer):
+    layer.weight.data = layer.weight.data.T
+
+
+def swap(layer):
+    torch.utils.swap_tensors(layer.weight, torch.nn.Parameter(torch.randn(8, 8)))
+
+
+def swap_with_its_transpose(layer):
+    torch.utils.swap_tensors(layer.weight, torch.nn.Parameter(layer.weight.data.T))
+
+
+def save_and_load(layer):
+    torch.save(layer.weight, file := io.BytesIO())
+    file.seek(0)
+    layer.weight = torch.nn.Parameter(-copy.deepcopy(torch.load(file)))
+
+
+@pytest.mark.parametrize("change", [transpose, swap, swap_with_its_transpose, save_and_load])
+@torch.no_grad()
+def test_a_weight_may_be_swapped_or_viewed_anew(no_codegen, change):
+    model, x = torch.nn.Sequential(torch.nn.Linear(8, 8, bias=False)), torch.randn(2, 8)
+    run = compiled(lambda x: model(x))
+    for count in range(1, 4):
+        for _ in range(2):
+            torch.testing.assert_close(run(x), x @ model[0].weight.clone().T)
+        assert len(packed) == count
+        change(model[0])
 
 
 def test_in_training_it_runs_every_time_and_says_so(no_codegen):

@@ -86,6 +86,10 @@ def _run(
                 finish(gm)
             expansion.collapse(gm.graph)
             graph = gm.graph
+            # This refers weakly to the real input, which ``swap_tensors`` would then refuse.
+            # Dynamo removes it only from the graph that it made.
+            for node in graph.find_nodes(op="placeholder"):
+                node.meta.pop("grapharg", None)
     finally:
         gm.graph = graph
     return graph is not expansion.original

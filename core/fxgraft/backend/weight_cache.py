@@ -7,6 +7,7 @@ also marked copy-on-write. No copy is kept and none is made, but any write clear
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -34,11 +35,15 @@ class Part:
 
     def results(self, inputs: Sequence[Any]) -> list[Tensor]:
         weights = [inputs[position] for position in self.positions]
-        key = (self.compute.code, self.mode, *map(id, weights))
+        # Results go with the weights' storages. A weak reference to a weight itself would make
+        # ``torch.utils.swap_tensors`` refuse it.
+        storages = [weight.untyped_storage() for weight in weights]
+        offsets = (weight.storage_offset() for weight in weights)
+        key = (self.compute.code, self.mode, *map(id, storages), *offsets)
         state = tuple(map(_state, weights))
         if key not in _results:
-            for weight in weights:
-                weakref.finalize(weight, _results.pop, key, None)
+            for storage in storages:
+                weakref.finalize(storage, _results.pop, key, None)
         elif _results[key][0] == state:
             return _results[key][1]
         _results[key] = None, []  # frees the old results first
@@ -69,7 +74,9 @@ def _state(weight: Tensor) -> Hashable:
     if token is None or (can_mark and not _is_marked(weight)):
         _mark(weight)
         token, _ = _contents[storage] = object(), _is_marked(weight)
-    return token, weight._version, weight.storage_offset()
+    # Assigning to ``.data`` can change how the same memory is read, with no write at all.
+    view = weight.shape, weight.stride(), weight.dtype, weight.is_conj(), weight.is_neg()
+    return token, id(weight), weight._version, view
 
 
 def _is_marked(weight: Tensor) -> bool:
@@ -81,3 +88,19 @@ def _mark(weight: Tensor) -> None:
         # Memory that torch did not allocate, such as that of a mapped file, takes no mark.
         with contextlib.suppress(RuntimeError):
             torch._lazy_clone(weight.detach())
+            _unmark_before_resizing(weight.untyped_storage())
+
+
+def _unmark_before_resizing(storage: torch.UntypedStorage) -> None:
+    """torch cannot resize marked memory, as FSDP2 would: every later write to it would raise.
+
+    A storage keeps one Python object for life, so an attribute of that object reaches all callers.
+    """
+    if "resize_" not in vars(storage):
+        vars(storage)["resize_"] = functools.partial(_resize, weakref.ref(storage))
+
+
+def _resize(reference: Callable[[], Any], size: int) -> torch.UntypedStorage:
+    storage = reference()
+    storage.data_ptr()  # a writable pointer, so it clears the mark
+    return type(storage).resize_(storage, size)
