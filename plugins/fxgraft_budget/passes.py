@@ -13,10 +13,10 @@ from weakref import WeakKeyDictionary
 from torch.fx import GraphModule, Node
 
 import fxgraft
-from fxgraft.graph import is_backward, restore_order, saved_share, set_saved_share
+from fxgraft.graph import is_backward, saved_share, set_saved_share
 from fxgraft_budget import remarks, sizing
 from fxgraft_budget.duplicates import merge_duplicates
-from fxgraft_budget.pins import has_convolutions
+from fxgraft_budget.pins import computes_only_scalars, has_convolutions
 from fxgraft_budget.planning import Round
 from fxgraft_budget.step import Run
 
@@ -38,6 +38,8 @@ _goals: WeakKeyDictionary[GraphModule, Goal] = WeakKeyDictionary()
 
 
 def choose_edits(gm: GraphModule, ctx: fxgraft.Context) -> None:
+    if computes_only_scalars(gm.graph):
+        return
     # The gradients of two losses may share a value, which a tile needs apart for each.
     _merge(gm, ctx, (node for node in gm.graph.nodes if not is_backward(node)))
     share, margin = ctx.options.share, _margin(gm)
@@ -64,6 +66,8 @@ def _cautious(share: float) -> float:
 
 
 def choose_recomputation(gm: GraphModule, ctx: fxgraft.Context) -> bool:
+    if gm not in _goals:
+        return False
     goal, margin = _goals[gm], _margin(gm)
     limit = int(goal.budget / margin)
     _merge(gm, ctx, gm.graph.nodes)
@@ -90,5 +94,4 @@ def _edit(gm: GraphModule, current: Round, run: Run, goal: Goal) -> None:
     goal.edits += [(current.plugin_of(o), o.kind, o.seconds) for o in run.choice.edits]
     current.apply(run.choice.edits)
     if run.choice.edits:
-        restore_order(gm.graph)
         gm.graph.eliminate_dead_code()

@@ -20,6 +20,7 @@ from fxgraft.graph import (
     is_view,
     kernels_of,
     ordering_edges,
+    tensors,
     unpacked,
     views_of,
 )
@@ -32,6 +33,8 @@ _RESHAPES = (torch.ops.aten.view.default, torch.ops.aten.reshape.default)
 
 def put_in_order(gm: GraphModule, ctx: fxgraft.Context) -> bool:
     """Runs before Inductor's own rewrites."""
+    if computes_only_scalars(gm.graph):
+        return False
     if ctx.phase == "backward":
         _sink_copies(gm)
     _remake(gm.graph)
@@ -42,6 +45,8 @@ def put_in_order(gm: GraphModule, ctx: fxgraft.Context) -> bool:
 
 def pin(gm: GraphModule, ctx: fxgraft.Context) -> bool:
     """With a fence before each library call, only neighbours fuse, and nothing is hoisted."""
+    if computes_only_scalars(gm.graph):
+        return False
     is_relaid = has_convolutions(gm.graph)
     starts: list[Node] = []
     earlier: set[Node] = set()
@@ -75,6 +80,12 @@ def pin(gm: GraphModule, ctx: fxgraft.Context) -> bool:
     gm.graph.eliminate_dead_code()
     ctx.remark("applied", f"pinned the planned order with {len(starts)} fences")
     return True
+
+
+def computes_only_scalars(graph: Graph) -> bool:
+    """Then it has no memory to plan. FlexAttention's ``score_mod`` and ``mask_mod`` are such."""
+    calls = (node for node in graph.nodes if is_call(node) and not is_view(node))
+    return all(tensor.dim() == 0 for node in calls for tensor in tensors(node))
 
 
 def has_convolutions(graph: Graph) -> bool:

@@ -16,6 +16,7 @@ from fxgraft.graph import (
     is_call,
     is_tangent,
     is_view,
+    restore_order,
     tensors,
     unpacked,
 )
@@ -56,9 +57,12 @@ class Round:
         return self._answers[id(offer)].plugin
 
     def apply(self, offers: Iterable[fxgraft.Offer]) -> None:
+        """An edit may leave a node before its input. The next offer gets a graph in order."""
         for offer in offers:
             try:
                 offer.apply()
+                if offer.kind != "recompute":
+                    restore_order(self._graph)
             except Exception as error:
                 reason = f"its offer to {offer.kind} raised {type(error).__name__}: {error}"
                 self._ctx.reject(self._answers[id(offer)], reason, offer.values[0])
