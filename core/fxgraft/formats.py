@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fxgraft.errors import FxgraftError
+from fxgraft.errors import FxgraftError, brief
+
+MAX_BYTES = 128 << 20
+MAX_VALUES = 16_000_000
+"""A parsed value takes far more memory than the two bytes that may spell it."""
+MAX_DEPTH = 100
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{},"'))
+_DEPTH_CHANGE = [(byte in b"[{") - (byte in b"]}") for byte in range(256)]
 
 
 class FormatError(FxgraftError):
-    """A file is missing, cut short, corrupt, of another kind, or from a newer release."""
+    """A file is missing, too large, cut short, corrupt, of another kind or of a newer release."""
 
 
 @dataclass(frozen=True)
@@ -29,22 +38,24 @@ class Format:
 
     def load(self, path: str | os.PathLike[str]) -> dict[str, Any]:
         try:
-            content = Path(path).read_bytes()
+            with open(path, "rb") as file:
+                content = file.read(MAX_BYTES + 1)
         except OSError as error:
             raise FormatError(f"cannot read {path}: {error.strerror}") from None
         except ValueError:
             raise FormatError(f"no file can have the path {os.fspath(path)!r}") from None
         try:
+            check_limits(content, str(path))
             document = json.loads(content)
-        except (ValueError, RecursionError) as error:
+        except ValueError as error:
             raise FormatError(f"{path} is cut short or is not JSON: {error}") from None
         name = document.get("format") if isinstance(document, dict) else None
         if name != f"fxgraft-{self.kind}":
-            other = f", but of the format {name!r}" if isinstance(name, str) else ""
+            other = f", but of the format {brief(name)}" if isinstance(name, str) else ""
             raise FormatError(f"{path} is not an fxgraft {self.kind}{other}")
         version = document.get("version")
         if type(version) is not int or version < 1:
-            raise FormatError(f"{path} is corrupt: its version is {version!r}")
+            raise FormatError(f"{path} is corrupt: its version is {brief(version)}")
         if version > self.version:
             raise FormatError(
                 f"{path} is a {self.kind} of version {version}, and this release reads up to "
@@ -55,6 +66,36 @@ class Format:
         except ValueError as error:
             raise FormatError(f"{path} is corrupt: {error}") from None
         return document
+
+
+def check_limits(content: bytes, name: str) -> None:
+    """Raise FormatError for JSON that is too large or too deep to parse, without parsing it."""
+    if len(content) > MAX_BYTES:
+        raise FormatError(f"{name} is larger than the limit of {MAX_BYTES >> 20} MiB")
+    content = content.decode(json.detect_encoding(content), "surrogatepass").encode(
+        errors="replace"
+    )
+    unescaped = content.replace(b"\\\\", b"").replace(b'\\"', b"")
+    # Most strings hold no bracket or comma, and go at once as a pair of quotes.
+    marks = unescaped.translate(None, _NOT_STRUCTURE).replace(b'""', b"")
+    if marks.count(b'"') <= MAX_VALUES:
+        marks = re.sub(rb'"[^"]*"?', b"", marks)
+    if len(marks) - marks.count(b"]") - marks.count(b"}") > MAX_VALUES:
+        raise FormatError(f"{name} holds more than the limit of {MAX_VALUES:,} values")
+    depths = itertools.accumulate(map(_DEPTH_CHANGE.__getitem__, marks))
+    if max(depths, default=0) > MAX_DEPTH:
+        raise FormatError(f"{name} is nested deeper than the limit of {MAX_DEPTH} levels")
+
+
+def pruned(value: Any, depth: int = MAX_DEPTH // 2) -> Any:
+    """A JSON value, less what is nested so deeply that a file with it would not open."""
+    if not isinstance(value, (Mapping, list, tuple)):
+        return value
+    if not depth:
+        return "..."
+    if isinstance(value, Mapping):
+        return {key: pruned(item, depth - 1) for key, item in value.items()}
+    return [pruned(item, depth - 1) for item in value]
 
 
 def conform(value: Any, shape: Any, where: str) -> None:
@@ -82,7 +123,7 @@ def conform(value: Any, shape: Any, where: str) -> None:
             if name not in value and name == field:
                 raise ValueError(f"{where} has no {name!r}")
             if value.get(name) is not None or name == field:
-                inner = name if where == "the file" else f"{where}.{name}"
+                inner = name if where == "the file" else f"{where}.{brief(name)[1:-1]}"
                 conform(value[name], expected, inner)
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import shlex
+import sys
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -47,15 +49,21 @@ class Remark:
             report.remarks.append(self)
 
 
+def replay_command(path: str, plugin: object = None) -> str:
+    flags = ["--plugin", plugin] if isinstance(plugin, str) else []
+    return shlex.join([sys.executable, "-m", "fxgraft", "replay", os.path.abspath(path), *flags])
+
+
 def replay_advice(data: Mapping[str, Any]) -> str:
     """What to tell the user of the reproducer that a "failed" remark's data names."""
     if "reproducer_error" in data:
         return f"No reproducer could be saved: {data['reproducer_error']}"
-    if "replay" not in data or "reproducer" not in data:
+    if "reproducer" not in data:
         return ""
     if not os.path.exists(str(data["reproducer"])):
         return f"Its reproducer {data['reproducer']} is gone. fxgraft explain would save it again."
-    return f"Replay it with: {data['replay']}"
+    # Not data["replay"], because a stranger's report could hold any command there.
+    return f"Replay it with: {replay_command(str(data['reproducer']), data.get('replay_plugin'))}"
 
 
 class Report:

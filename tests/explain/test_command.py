@@ -233,3 +233,30 @@ def test_a_diff_folds_what_did_not_change():
     rows = listing.diff(before, after)
     assert "".join(row[0] for row in rows) == "@  -+  @"
     assert (rows[0][1], rows[4][2], rows[-1][1]) == ("48 unchanged", "model.py:1", "47 unchanged")
+
+
+@pytest.mark.usefixtures("no_codegen")
+@pytest.mark.parametrize("name", ['say "hi".py', "it's, line 3.py", "two\nlines.py", "é\\b.py"])
+def test_any_name_of_a_script_keeps_its_source_lines(name, tmp_path):
+    script, line = tmp_path / name, 'return x.sin()  # File "other.py", line 1, in f'
+    script.write_text(
+        f"import torch\n@torch.compile(backend='fxgraft')\ndef f(x):\n    {line}\nf(torch.ones(2))"
+    )
+    assert main(["explain", "--json", str(tmp_path / "a.json"), str(script)]) == 0
+    assert json.loads((tmp_path / "a.json").read_text())["sources"] == {f"{script}:4": line}
+
+
+@pytest.mark.usefixtures("no_codegen")
+def test_a_report_of_a_plugin_with_very_deep_data_opens(site, explain):
+    deep = 'pattern=__import__("json").loads("[" * 300 + "]" * 300)'
+    site.install("swaps", PLUGIN.replace('pattern="rule"', deep))
+    assert "too small" in explain(SINE)[1] and main(["explain", "--load", "report.json"]) == 0
+
+
+def test_a_strangers_report_cannot_dictate_the_command_to_paste(tmp_path, capsys):
+    report, file = json.loads(SAMPLE.read_text()), str(tmp_path / "a; b.json")
+    report["graphs"][0]["remarks"][0]["data"] = {"reproducer": file, "replay": "echo gotcha"}
+    Path(file).write_text(json.dumps(report))
+    assert main(["explain", "--load", file]) == 0
+    printed = capsys.readouterr().out
+    assert f"-m fxgraft replay '{file}'" in printed and "gotcha" not in printed

@@ -1,12 +1,13 @@
 import json
 import shlex
 import subprocess
-import sys
+import textwrap
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 import fxgraft
 from fxgraft import Pass
@@ -19,42 +20,17 @@ from support.graphs import trace
 
 SAMPLE = Path(__file__).parents[1] / "cases" / "formats" / "reproducer-1.json"
 X = torch.ones(4)
-PLUGIN = """
-    import dataclasses, torch, fxgraft
-    from fxgraft.explain.listing import lines
-    from fxgraft.graph.frozen import Freezer
+MINE = """
+    import fxgraft
 
-    SEEN = []
-    MENDED = False
+    class Mine:
+        @fxgraft.hookimpl
+        def graph_passes(self):
+            return [fxgraft.Pass("a", self.run, "pre_grad")]
 
-    @dataclasses.dataclass(frozen=True)
-    class Options:
-        stage: str = "post_grad"
-        silent: bool = False
-
-    @fxgraft.hookimpl
-    def plugin_options():
-        return Options
-
-    def run(gm, ctx):
-        sines = gm.graph.find_nodes(op="call_function", target=torch.ops.aten.sin.default)
-        if MENDED or not sines:
-            return False
-        SEEN.append(lines(Freezer()(gm)))
-        sines[0].target = torch.ops.aten.cos.default
-        if not ctx.options.silent:
-            raise KeyError("halfway")
-
-    @fxgraft.hookimpl
-    def graph_passes(options):
-        return [fxgraft.Pass("swap", run, options.stage)]
+        def run(self, gm, ctx):
+            raise RuntimeError("no luck")
 """
-
-
-@pytest.fixture
-def faulty(site):
-    site.install("faulty", PLUGIN)
-    return __import__("plugin_faulty")
 
 
 def model(x, table, ids):
@@ -102,25 +78,15 @@ def test_a_mismatch_replays_from_a_file_that_holds_none_of_the_data(faulty, tmp_
     assert all(set(profile) == {"min", "max", "mean", "std"} for profile in profiles) and profiles
 
 
-def test_the_printed_command_replays_a_scripts_own_plugin_and_not_the_script(site, tmp_path):
+def test_the_printed_command_replays_a_plugin_from_a_module_and_never_runs_the_script(
+    site, tmp_path
+):
+    (site.folder / "mine.py").write_text(textwrap.dedent(MINE))
     script = f"""
-        from __future__ import annotations
-        import torch, fxgraft
+        import torch, mine
 
-        class Mine:
-            def __init__(self, reason):
-                self.reason = reason
-
-            @fxgraft.hookimpl
-            def graph_passes(self):
-                return [fxgraft.Pass("a", self.run, "pre_grad")]
-
-            def run(self, gm, ctx):
-                raise RuntimeError(self.reason + SUFFIX)
-
-        SUFFIX = " at all"
-        print("training")
-        options = {{"plugins": [Mine("no luck")], "on_error": "raise"}}
+        open({str(tmp_path / "train.log")!r}, "w").write("a day of training")
+        options = {{"plugins": [mine.Mine()], "on_error": "raise"}}
         options["reproducer_dir"] = {str(tmp_path / "a b")!r}
         try:
             torch.compile(lambda x: x.sin(), backend="fxgraft", options=options)(torch.ones(2))
@@ -128,10 +94,12 @@ def test_the_printed_command_replays_a_scripts_own_plugin_and_not_the_script(sit
             print(error)
     """
     command = site.run(script).partition("Replay it with: ")[2].splitlines()[0]
-    done = subprocess.run(shlex.split(command), capture_output=True, text=True, cwd="/")
+    assert command.endswith("--plugin mine:Mine")
+    (tmp_path / "train.log").write_text("two days of training")
+    done = subprocess.run(shlex.split(command), capture_output=True, text=True, cwd=site.folder)
     assert done.returncode == 1, done.stderr
-    assert "recurs" in done.stdout and done.stdout.count("no luck at all") == 2
-    assert "training" not in done.stdout
+    assert "recurs" in done.stdout and done.stdout.count("no luck") == 2
+    assert (tmp_path / "train.log").read_text() == "two days of training"
 
 
 def raises(gm, ctx):
@@ -195,8 +163,7 @@ def test_a_repeated_failure_is_one_file_or_none(tmp_path, wanted, files):
     assert len(list(tmp_path.iterdir())) == files
 
 
-def test_the_sample_of_version_1_replays(faulty, capsys, monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
+def test_the_sample_of_version_1_replays(faulty, capsys):
     assert main(["replay", str(SAMPLE)]) == 1
     assert (
         "recurs: plugin faulty failed: pass 'swap' was rolled back: verify"
@@ -213,14 +180,10 @@ def test_a_graph_that_makes_no_sense_is_called_corrupt(faulty, tmp_path, capsys)
 
 
 @pytest.mark.parametrize("path", ["/a/\ud800", "/a/\0"])
-@pytest.mark.parametrize("field", ["path", "files", "argument"])
-def test_a_path_that_no_file_can_have_is_refused_in_one_line(faulty, tmp_path, capsys, field, path):
-    saved, search = json.loads(SAMPLE.read_text()), list(sys.path)
-    saved["imports"][field] = [path] if field == "path" else {"mine": path}
-    (tmp_path / "bad.json").write_text(json.dumps(saved))
-    assert main(["replay", path if field == "argument" else str(tmp_path / "bad.json")]) == 2
+def test_a_path_that_no_file_can_have_is_refused_in_one_line(capsys, path):
+    assert main(["replay", path]) == 2
     [line] = capsys.readouterr().err.splitlines()
-    assert len(line) < 200 and "path" in line and sys.path == search
+    assert len(line) < 200 and "path" in line
 
 
 @pytest.mark.parametrize(
@@ -229,7 +192,6 @@ def test_a_path_that_no_file_can_have_is_refused_in_one_line(faulty, tmp_path, c
 def test_a_sample_that_names_code_which_has_moved_replays_whole(
     faulty, capsys, monkeypatch, name, shown
 ):
-    monkeypatch.setattr(sys, "path", list(sys.path))
     graphs, run = [], faulty.run
     monkeypatch.setattr(faulty, "run", lambda gm, ctx: graphs.append(Freezer()(gm)) or run(gm, ctx))
     assert main(["replay", str(SAMPLE.with_stem(f"reproducer-1-moved-{name}"))]) == 1
@@ -242,3 +204,35 @@ def test_a_sample_that_names_code_which_has_moved_replays_whole(
             False,
             False,
         ]
+
+
+class Layer(torch.nn.Linear):
+    """A class of the user's, which a replay does not import."""
+
+
+def checkpointed_loss(model, x, labels):
+    with torch.autocast("cpu", torch.bfloat16):
+        hidden = checkpoint(model[:3], x, use_reentrant=False).float()
+    hidden = hidden * torch.vmap(torch.sin)(hidden.T).T.max(1, keepdim=True).values
+    return F.cross_entropy(model[3](hidden.sin()), labels)
+
+
+@pytest.mark.usefixtures("no_codegen")
+@pytest.mark.parametrize("stage", ["pre_grad", "joint", "post_grad", "schedule"])
+def test_no_call_or_module_of_a_real_step_is_lost_in_a_replay(faulty, tmp_path, capsys, stage):
+    def look(gm, ctx):
+        if len(gm.graph.nodes) > 15:
+            seen.append([(n.op, str(n.target), ctx.module_path(n)) for n in gm.graph.nodes])
+            raise KeyError("always")
+
+    seen, faulty.run = [], look
+    model = torch.nn.Sequential(Layer(16, 16), torch.nn.GELU(), torch.nn.Dropout(), Layer(16, 512))
+    options = {"faulty.stage": stage, "chunking.chunk_bytes": "32KiB", "reproducer_dir": tmp_path}
+    given = torch.randn(128, 16), torch.randint(512, (128,))
+    with pytest.warns(fxgraft.PluginWarning):
+        _, remarks = step(lambda *args: checkpointed_loss(model, *args), *given, **options)
+    [file] = [remark.data["reproducer"] for remark in remarks if remark.status == "failed"]
+    assert main(["replay", file]) == 1 and "Not found" not in capsys.readouterr().out
+    first, second = seen
+    assert first == second and any(module for *_, module in first)
+    assert ("fxgraft_chunking" in str(second)) == (stage in ("post_grad", "schedule"))

@@ -46,7 +46,7 @@ def test_the_wrong_rule_among_right_ones_is_named_and_replays(capsys):
     lines, first = inspect.getsourcelines(rms_norm)
     assert remark.source == f"{inspect.getfile(rms_norm)}:{first + len(lines) - 1}"
     assert remark.data["mismatch"]["absolute_error"] > 0.1
-    assert main(["replay", remark.data["reproducer"]]) == 1
+    assert main(["replay", remark.data["reproducer"], "--plugin", __name__]) == 1
     assert "recurs: plugin" in (printed := capsys.readouterr().out)
     assert printed.count("rule 'weightless'") == 2
 

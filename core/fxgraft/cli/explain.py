@@ -16,7 +16,7 @@ from fxgraft.explain.document import REPORT, document_of
 from fxgraft.explain.page import page
 from fxgraft.explain.terminal import print_report
 from fxgraft.explain.trace import explaining
-from fxgraft.formats import dumps, write_whole
+from fxgraft.formats import FormatError, check_limits, dumps, write_whole
 
 _WRITERS = {"json": dumps, "html": page}
 
@@ -46,10 +46,13 @@ def run(args: argparse.Namespace) -> int:
     if len(set(outputs.values())) < len(outputs):
         raise FxgraftError("--json and --html name the same file")
     document = REPORT.load(source) if args.load else _explain(command, args.use_cache)
-    saved = [_save(path, _WRITERS[kind](document)) for kind, path in outputs.items()]
+    texts = {kind: _WRITERS[kind](document) for kind in outputs}
+    saved = [_save(path, texts[kind]) for kind, path in outputs.items()]
     print_report(document)
     for (kind, path), problem in zip(outputs.items(), saved):
         print(problem or f"Wrote the {kind.upper()} report to {path}", file=sys.stderr)
+    if "json" in texts:
+        _warn_beyond_limits(texts["json"])
     for kind in _WRITERS.keys() - outputs.keys():
         if any(word.partition("=")[0] == f"--{kind}" for word in command[1:]):
             print(f"--{kind} went to the script. For a report, put it first.", file=sys.stderr)
@@ -76,6 +79,13 @@ def _save(path: Path, text: str) -> str | None:
     except OSError as error:
         return f"fxgraft: cannot write {path}: {error.strerror}"
     return None
+
+
+def _warn_beyond_limits(text: str) -> None:
+    try:
+        check_limits(text.encode(), "The JSON report")
+    except FormatError as error:
+        print(f"{error}, so --load will refuse it.", file=sys.stderr)
 
 
 def _explain(command: Sequence[str], use_cache: bool) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import importlib_metadata
 
 from fxgraft.cli import demo, explain, new, plugins, replay
 from fxgraft.errors import FxgraftError
+from fxgraft.explain.terminal import printable
 
 COMMANDS = {"demo": demo, "explain": explain, "new": new, "plugins": plugins, "replay": replay}
 
@@ -28,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return COMMANDS[args.command].run(args)
     except FxgraftError as error:
-        print(f"fxgraft: {error}", file=sys.stderr)
+        print(f"fxgraft: {printable(str(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

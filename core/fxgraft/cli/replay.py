@@ -21,12 +21,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--plugin",
         action="append",
         default=[],
-        metavar="MODULE:NAME",
-        help="where to import the plugin that failed from, if not from where it was",
+        metavar="MODULE[:NAME]",
+        help="import a plugin that is not installed, or a module that defines custom ops",
     )
     parser.epilog = (
-        "Exits with 1 if the failure recurs and with 0 if it does not. It imports the modules "
-        "that the file names, so replay only files that you trust."
+        "Exits with 1 if the failure recurs and with 0 if it does not. The file is read as "
+        "data: nothing is imported but torch, fxgraft, installed plugins and what --plugin names."
     )
 
 
@@ -39,8 +39,8 @@ def run(args: argparse.Namespace) -> int:
     _say(f"Replaying {what}. Plugin {failure['plugin']!r} had failed: {failure['message']}")
     if (version := saved["versions"].get("torch")) != torch.__version__:
         _say(f"It was saved under torch {version}, and this is {torch.__version__}.")
-    if "" not in sys.path:
-        sys.path.append("")  # for --plugin
+    if args.plugin and "" not in sys.path:
+        sys.path.append("")
     try:
         remarks = replay(saved, args.plugin, _say)
     except PluginError as error:

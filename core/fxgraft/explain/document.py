@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 import linecache
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +11,9 @@ import importlib_metadata
 import torch
 
 from fxgraft.explain.trace import Session, Trace
-from fxgraft.formats import Format
+from fxgraft.formats import Format, pruned
+from fxgraft.host.private import redacted, secrets_of
+from fxgraft.report import Remark
 
 _CURVE = {"peak_bytes": float, "live_bytes": [float], "backward_starts?": float}
 _PASS = {"name": str, "plugin": str, "changed": bool, "verified": bool, "diff": [(str, str, str)]}
@@ -39,14 +41,16 @@ REPORT = Format(
 
 
 def document_of(session: Session, command: Sequence[str], exit_code: int) -> dict[str, Any]:
-    graphs = [_graph(trace) for trace in session.traces if not trace.abandoned]
+    """Of ``command`` it holds only the script, since an argument may be a secret."""
+    arguments = _texts_in(command[1:])
+    graphs = [_graph(trace, arguments) for trace in session.traces if not trace.abandoned]
     places = {graph["source"] for graph in graphs}
     for graph in graphs:
         places |= {remark["source"] for remark in graph["remarks"]}
         places |= {row["source"] for row in (graph["peak"] or {}).get("holders", ())}
         places |= {row[2] for _, step in passes_of(graph) for row in step["diff"]}
     content = {
-        "command": list(command),
+        "command": list(command[:1]),
         "exit_code": exit_code,
         "versions": {"fxgraft": importlib_metadata.version("fxgraft"), "torch": torch.__version__},
         "graphs": graphs,
@@ -55,16 +59,31 @@ def document_of(session: Session, command: Sequence[str], exit_code: int) -> dic
     return REPORT.stamp(content)
 
 
-def _graph(trace: Trace) -> dict[str, Any]:
+def _texts_in(arguments: Sequence[str]) -> set[str]:
+    """The values that a command line gives, other than short numbers such as a learning rate."""
+    values = {part for word in arguments for part in (word, word.partition("=")[2])}
+    return {value for value in values if not re.fullmatch(r"--?[a-z-]+|[\d.e-]{,6}", value)}
+
+
+def _remark(remark: Remark, secrets: set[str]) -> dict[str, Any]:
+    data = redacted(pruned(remark.data), secrets)
+    if "reproducer" in data:  # the command is made anew by whoever opens the report
+        data |= {"reproducer": remark.data["reproducer"]}
+        data.pop("replay", None)
+    return vars(remark) | {"message": redacted(remark.message, secrets), "data": data}
+
+
+def _graph(trace: Trace, arguments: set[str]) -> dict[str, Any]:
     host = trace.host
+    secrets = arguments | secrets_of(host)
     # A compile that misses the cache always comes to the post_grad stage.
     missed = any(stage["stage"] == "post_grad" for stage in trace.stages)
     return {
         "source": host.source,
-        "error": trace.error,
+        "error": redacted(trace.error, secrets),
         "cached": trace.use_cache and not (missed or trace.error),
         "plugins": [plugin.name for plugin in host.plugins],
-        "remarks": [dataclasses.asdict(remark) for remark in host.journal.remarks],
+        "remarks": [_remark(remark, secrets) for remark in host.journal.remarks],
         "stages": trace.stages,
         "peak": trace.peak(),
         "untouched": trace.untouched,

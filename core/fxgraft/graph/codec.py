@@ -15,6 +15,8 @@ import torch
 from torch._ops import OpOverload, OpOverloadPacket
 
 _CONTAINERS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_TORCH_VALUES = (torch.dtype, torch.layout, torch.memory_format)
+_OPS = (OpOverload, OpOverloadPacket)
 
 
 def encode(value: Any, default: Callable[[Any], Any] | None = None) -> Any:
@@ -41,11 +43,11 @@ def encode(value: Any, default: Callable[[Any], Any] | None = None) -> Any:
         return {"complex": each([value.real, value.imag])}
     if isinstance(value, slice):
         return {"slice": each([value.start, value.stop, value.step])}
-    if isinstance(value, (torch.dtype, torch.layout, torch.memory_format)):
+    if isinstance(value, _TORCH_VALUES):
         return {"torch": str(value).removeprefix("torch.")}
     if isinstance(value, torch.device):
         return {"device": str(value)}
-    if isinstance(value, (OpOverload, OpOverloadPacket)):
+    if isinstance(value, _OPS):
         return {"op": [str(value), None]}  # a reproducer names the op's module in place of None
     if default is None or (saved := default(value)) is None:
         raise TypeError(f"a value of the type {kind.__name__} has no JSON form")
@@ -64,13 +66,20 @@ def decode(saved: Any, readers: Mapping[str, Callable[[Any], Any]] | None = None
     return _READERS[tag](decode(content, readers))
 
 
+def _checked(value: Any, kinds: tuple[type, ...], name: str) -> Any:
+    """A tag leads only to what ``encode`` writes under it, and not to ``torch.load``, say."""
+    if not isinstance(value, kinds):
+        raise ValueError(f"{name!r} names no {' or '.join(kind.__name__ for kind in kinds)}")
+    return value
+
+
 _READERS: dict[str, Callable[[Any], Any]] = {
     **_CONTAINERS,
     "float": float,
     "dict": dict,
     "complex": lambda parts: complex(*parts),
     "slice": lambda parts: slice(*parts),
-    "torch": lambda name: getattr(torch, name),
+    "torch": lambda name: _checked(vars(torch).get(name), _TORCH_VALUES, name),
     "device": torch.device,
-    "op": lambda parts: operator.attrgetter(parts[0])(torch.ops),
+    "op": lambda parts: _checked(operator.attrgetter(parts[0])(torch.ops), _OPS, parts[0]),
 }

@@ -13,7 +13,8 @@ from torch.fx import Node
 REPLACED_MODULES = "fxgraft_modules"
 """In ``meta``, the modules of the match in whose place this node stands."""
 
-_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+# A traceback does not escape a file's name, which may hold a quote or a line break.
+_FRAME = re.compile(r'^ *File "(.+?)", line (\d+)(?=,|$)', re.MULTILINE | re.DOTALL)
 _VARIABLE = re.compile(r"[LG]\['args'\]\[\d+\]|[LG]\['[^']*'\]")
 _PART = re.compile(r"'([^']*)'|(\w+)")
 _TORCH = os.path.dirname(torch.__file__) + os.sep

@@ -91,7 +91,7 @@ def _extras(items: Iterable[Any]) -> Iterator[Plugin]:
     """Inductor's passes have no names to tell them apart, so those of one class are numbered."""
     counts = collections.Counter[str]()
     for item in items:
-        plugin = _extra(item)
+        plugin = plugin_of(item)
         if is_torch_pass(item) and not hasattr(item, "fxgraft_name"):
             name = getattr(item, "pass_name", None) or plugin.name
             counts[name] += 1
@@ -99,7 +99,8 @@ def _extras(items: Iterable[Any]) -> Iterator[Plugin]:
         yield plugin
 
 
-def _extra(item: Any) -> Plugin:
+def plugin_of(item: Any) -> Plugin:
+    """An item of the ``plugins`` option."""
     origin = "the 'plugins' option"
     if isinstance(item, str):
         return Plugin(name=item, origin=origin, load=lambda: pkgutil.resolve_name(item))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,15 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from fxgraft.graph.sizes import known_symbols
+
+_COMPILER = (
+    "torch._inductor.compile_fx",
+    "torch._inductor.fx_passes.control_dependencies",
+    "torch._inductor.inductor_prims",
+    "fxgraft.inductor.fences",
+    "fxgraft.inductor.gradients",
+    "fxgraft.inductor.observers",
+)
 
 
 def cache_folder() -> Path:
@@ -26,9 +36,13 @@ def defining_module(op: Any) -> str | None:
     return getattr(getattr(definition, "_init_fn", None), "__module__", None)
 
 
-def higher_order_op(name: str) -> Any:
-    import torch._inductor.fx_passes.control_dependencies
+def load_compiler() -> None:
+    """Import what a compile would have, so that the ops and classes of its graphs exist."""
+    for module in _COMPILER:
+        importlib.import_module(module)
 
+
+def higher_order_op(name: str) -> Any:
     return torch._ops._higher_order_ops[name]
 
 

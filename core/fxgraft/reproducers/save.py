@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import decimal
 import hashlib
 import re
-import shlex
-import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,17 +15,17 @@ import importlib_metadata
 import torch
 from torch.fx import GraphModule
 
-from fxgraft.formats import Format, dumps, write_whole
-from fxgraft.graph.frozen import freeze_snapshot
+from fxgraft.formats import Format, check_limits, dumps, write_whole
+from fxgraft.graph.frozen import Frozen, freeze_snapshot
+from fxgraft.graph.sizes import guess_size
 from fxgraft.graph.snapshot import Snapshot
-from fxgraft.host import options
-from fxgraft.host.discovery import Plugin
 from fxgraft.host.host import Host
 from fxgraft.host.instruments import LOADING, Failure, Instrument, Site
 from fxgraft.host.ordering import Ordered
+from fxgraft.host.private import private_options, public_options, redacted, secrets_of
 from fxgraft.inductor.saving import cache_folder
-from fxgraft.reproducers import graphs
-from fxgraft.reproducers.imports import Unsavable
+from fxgraft.report import replay_command
+from fxgraft.reproducers import graphs, plugins
 from fxgraft.reproducers.values import Encoder
 
 REPRODUCER = Format(
@@ -37,21 +36,13 @@ REPRODUCER = Format(
         "failure": {"plugin": str, "message": str, "source": str},
         "plugins": [{"name": str, "origin": str, "installed": bool, "object?": object}],
         "options": dict,
-        "imports": {"path": [str], "files": {str: str}, "script_line": int},
+        "withheld?": [str],
         "symbols": dict,
         "step?": {"name": str, "stage": str, "phase": str, "graph": graphs.SHAPE},
         "inputs": {str: {str: float}},
     },
 )
-_SET_BY_REPLAY = (
-    "disable",
-    "enable",
-    "only",
-    "plugins",
-    "on_error",
-    "reproducers",
-    "reproducer_dir",
-)
+_FEW = 4
 
 
 @dataclass
@@ -91,8 +82,10 @@ def _save(host: Host, running: _Running | None, failure: Failure) -> dict[str, s
     plugin, message, source, _ = failure
     try:
         content = _content(host, running, failure)
+        message = redacted(message, secrets_of(host))
         content["failure"] = {"plugin": plugin, "message": message, "source": source}
         text = dumps(REPRODUCER.stamp(content))
+        check_limits(text.encode(), "it")
         given = host.options.reproducer_dir
         # By default it lasts as long as the cache entry that may report the failure again.
         folder = Path(given).expanduser().absolute() if given else cache_folder() / "fxgraft"
@@ -102,54 +95,47 @@ def _save(host: Host, running: _Running | None, failure: Failure) -> dict[str, s
         write_whole(path, text)
     except Exception as error:
         return {"reproducer_error": f"{type(error).__name__}: {error}"}
-    command = [sys.executable, "-m", "fxgraft", "replay", str(path)]
-    if any(p["name"] == plugin and "unsavable" in p for p in content["plugins"]):
-        command += ["--plugin", "MODULE:NAME"]
-    return {"reproducer": str(path), "replay": shlex.join(command)}
+    data = {"reproducer": str(path)}
+    for saved in content["plugins"]:
+        if saved["name"] == plugin and not saved["installed"]:
+            data["replay_plugin"] = plugins.flag_for(saved)
+    return data | {"replay": replay_command(str(path), data.get("replay_plugin"))}
 
 
 def _content(host: Host, running: _Running | None, failure: Failure) -> dict[str, Any]:
-    encode, step = Encoder(), None
+    encode, step, inputs = Encoder(), None, {}
     if running is not None:
         graph = freeze_snapshot(running.before or Snapshot(running.gm))
         step = {"name": running.step, "stage": running.site.stage, "phase": running.site.phase}
         step |= {"graph": graphs.encode_graph(graph, encode)}  # type: ignore[dict-item]
+        inputs = _statistics(graph, getattr(failure.cause, "profiles", {}))
     out = host.state.failed - {failure.plugin}
+    own = {"verify": host.options.verify, "require_patterns": host.options.require_patterns}
+    options = {name: value for name, value in own.items() if value} | public_options(host)
     return {
         "versions": {"fxgraft": importlib_metadata.version("fxgraft"), "torch": torch.__version__},
         "plugins": [
-            _plugin(p, host, encode) for p in host.known if p.enabled and p.name not in out
+            plugins.describe(p, host) for p in host.known if p.enabled and p.name not in out
         ],
-        "options": _options(host, encode),
+        "options": {name: encode(value) for name, value in options.items()},
+        "withheld": list(private_options(host)),
         "step": step,
-        "inputs": getattr(failure.cause, "profiles", {}),
+        "inputs": inputs,
         "symbols": encode.symbols,
-        "imports": encode.names.as_json(),
+        "imports": {"path": [], "files": {}, "script_line": 0},  # unused, but part of version 1
     }
 
 
-def _plugin(plugin: Plugin, host: Host, encode: Encoder) -> dict[str, Any]:
-    installed = plugin.distribution is not None
-    saved: dict[str, Any] = {"name": plugin.name, "origin": plugin.origin, "installed": installed}
-    if not installed:
-        is_named = any(isinstance(p, str) and p == plugin.name for p in host.options.plugins)
-        try:
-            saved["object"] = plugin.name if is_named else encode.plugin(plugin.namespace)
-        except Unsavable as reason:
-            saved["unsavable"] = str(reason)
-    return saved
+def _statistics(graph: Frozen, profiles: Mapping[str, Mapping[str, float]]) -> dict[str, Any]:
+    """Too rough to give away a weight or a token, and none for a tensor of a few numbers."""
+    found = {}
+    for call in graph.placeholders:
+        if call.name in profiles and guess_size(call.value.numel()) > _FEW:
+            profile = profiles[call.name]
+            found[call.name] = {key: _rough(profile[key]) for key in profile}
+    return found
 
 
-def _options(host: Host, encode: Encoder) -> dict[str, Any]:
-    own, defaults = host.options, options.HostOptions()
-    given = {f"inductor.{name}": value for name, value in own.inductor.items()}
-    for name in options.names(own):
-        if name not in (*_SET_BY_REPLAY, "inductor") and getattr(own, name) != getattr(
-            defaults, name
-        ):
-            given[name] = getattr(own, name)
-    saved = {}
-    for name, value in {**given, **host.settings.others}.items():
-        with contextlib.suppress(Unsavable):
-            saved[name] = encode(value)
-    return saved
+def _rough(number: float) -> float:
+    """Two digits, rounded toward zero so that the largest index stays in range."""
+    return float(decimal.Context(2, decimal.ROUND_DOWN).create_decimal(number))

@@ -1,4 +1,4 @@
-"""Extends the graph codec to metadata, options and plugins: tensors, symbols and named objects."""
+"""Extends the graph codec to metadata: tensors, symbols and named objects."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import operator
 import types
 from collections.abc import Callable, Mapping
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -20,23 +20,22 @@ from fxgraft.graph import decode, encode
 from fxgraft.graph.frozen import Ref
 from fxgraft.graph.sizes import SYMBOLIC, size_hint
 from fxgraft.inductor import saving
-from fxgraft.reproducers.imports import Importer, Namer, Unsavable
+from fxgraft.reproducers.calls import is_harmless
+from fxgraft.reproducers.imports import Importer, Unsavable, name_of
 
 
 class Encoder:
     def __init__(self) -> None:
-        self.names = Namer()
         self.symbols: dict[str, int | None] = {}
 
     def __call__(self, value: Any) -> Any:
         if isinstance(value, torch._ops.OpOverload) and (module := saving.defining_module(value)):
-            with contextlib.suppress(Unsavable):
-                return {"op": [str(value), self.names.module(module)]}
+            return {"op": [str(value), module]}
         return encode(value, self._other)
 
     def _other(self, value: Any) -> Any:
         if isinstance(value, enum.Enum):
-            return {"enum": [self.names.name(type(value)), value.name]}
+            return {"enum": [name_of(type(value)), value.name]}
         if isinstance(value, (int, str)):
             return value  # of a subclass, which JSON writes as its base
         if isinstance(value, Ref):
@@ -59,7 +58,7 @@ class Encoder:
             return self._record(value, [f.name for f in dataclasses.fields(value) if f.init])
         if isinstance(value, types.SimpleNamespace):
             return self._record(value, list(vars(value)))
-        return {"import": self.names.name(value)}
+        return {"import": name_of(value)}
 
     def _tensor(self, value: torch.Tensor) -> dict[str, Any]:
         """What a tensor is like, and none of its numbers."""
@@ -75,59 +74,99 @@ class Encoder:
 
     def _record(self, value: Any, fields: list[str]) -> dict[str, Any]:
         content = {name: self(getattr(value, name)) for name in fields}
-        return {"record": [self.names.name(type(value)), content]}
+        return {"record": [name_of(type(value)), content]}
 
-    def plugin(self, namespace: Any) -> Any:
-        """An object is made again from its class and state, or else found under its name."""
-        try:
-            if isinstance(namespace, (types.ModuleType, type, types.SimpleNamespace)):
-                return self(namespace)
-            state = {name: self(value) for name, value in vars(namespace).items()}
-            return {"object": [self.names.name(type(namespace)), state]}
-        except (Unsavable, TypeError, RecursionError):
-            return {"import": self.names.global_name(namespace)}
+
+class Missing(Exception):
+    """The file names something that this replay cannot find, or must not call."""
+
+    def __init__(self, name: str, module: str | None = None) -> None:
+        super().__init__(name)
+        self.name, self.module = name, module
+        """The module would supply it, if ``--plugin`` named that."""
 
 
 class Decoder:
-    """Tensors come back as fake ones."""
+    """Calls nothing that the file names. Tensors come back as fake ones."""
 
     def __init__(self, importer: Importer, symbols: Mapping[str, int | None]) -> None:
-        self.importer, self.mode = importer, saving.new_fake_mode()
+        self._find, self.mode = importer, saving.new_fake_mode()
         self._symbols = {n: saving.new_symbol(self.mode, n, hint) for n, hint in symbols.items()}
 
+    def argument(self, saved: Any) -> Any:
+        """A call's target or argument. It goes into generated code, and it may be called."""
+        return decode(saved, self._readers(self._function, self._named_tuple))
+
     def __call__(self, saved: Any) -> Any:
-        readers: dict[str, Callable[[Any], Any]] = {
+        """Metadata, which is only ever looked at."""
+        return decode(saved, self._readers(self._class, self._record))
+
+    def _readers(self, imported: Any, record: Any) -> dict[str, Callable[[Any], Any]]:
+        return {
             "node": Ref,
-            "import": self.importer,
-            "higher_order_op": saving.higher_order_op,
-            "op": self._op,
+            "opaque": _opaque,
+            "import": imported,
+            "record": record,
+            "higher_order_op": lambda name: self._vetted(name, saving.higher_order_op),
+            "op": lambda parts: self._vetted(parts[0], _op, parts[1]),
             "tensor": self._tensor,
             "symbolic": self._symbolic,
-            "object": self._object,
-            "enum": lambda parts: self.importer(parts[0])[parts[1]],
-            "record": lambda parts: self.importer(parts[0])(**self._fields(parts[1])),
+            "enum": lambda parts: self._subclass(parts[0], enum.Enum)[parts[1]],
         }
-        return decode(saved, readers)
 
-    def _fields(self, saved: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: self(value) for name, value in saved.items()}
-
-    def _object(self, parts: list[Any]) -> Any:
-        instance = object.__new__(self.importer(parts[0]))
-        vars(instance).update(self._fields(parts[1]))
-        return instance
-
-    def _op(self, parts: list[Any]) -> Any:
-        find = operator.attrgetter(parts[0])
+    def _vetted(self, name: str, find: Callable[[str], Any], module: str | None = None) -> Any:
         try:
-            return find(torch.ops)
-        except AttributeError:
-            self.importer(parts[1] or "torch._inductor.inductor_prims")
-            return find(torch.ops)
+            found = find(name)
+        except _NOT_FOUND:
+            raise Missing(name, module) from None
+        if found is not ... and not is_harmless(found):
+            raise Missing(name)
+        return found
+
+    def _function(self, name: str) -> Any:
+        return self._vetted(name, self._find)
+
+    def _subclass(self, name: str, base: type) -> Any:
+        try:
+            found = self._find(name)
+        except _NOT_FOUND:
+            raise Missing(name, name.partition(":")[0]) from None
+        if not (isinstance(found, type) and issubclass(found, base)):
+            raise Missing(name)
+        return found
+
+    def _class(self, name: str) -> Any:
+        """A class of the model's is not imported. An empty one of its name takes its place."""
+        with contextlib.suppress(Missing):
+            return self._function(name)
+        with contextlib.suppress(Missing):
+            return self._subclass(name, torch.nn.Module)
+        return _empty_class(name)
+
+    def _named_tuple(self, parts: list[Any], read: Callable[[Any], Any] | None = None) -> Any:
+        kind, read = self._subclass(parts[0], tuple), read or self.argument
+        fields = kind._field_defaults | {name: read(value) for name, value in parts[1].items()}
+        return tuple.__new__(kind, [fields[name] for name in kind._fields])
+
+    def _record(self, parts: list[Any]) -> Any:
+        """Made field by field, because a constructor could do anything."""
+        kind = self._subclass(parts[0], object)
+        if issubclass(kind, tuple):
+            return self._named_tuple(parts, self)
+        fields = {name: self(value) for name, value in parts[1].items()}
+        if kind is types.SimpleNamespace:
+            return kind(**fields)
+        if not dataclasses.is_dataclass(kind) or {"__call__", "__del__"} & set(dir(kind)):
+            raise Missing(parts[0])
+        record = object.__new__(kind)  # type: ignore[arg-type]
+        for field in dataclasses.fields(kind):
+            if field.name in fields:
+                object.__setattr__(record, field.name, fields[field.name])
+        return record
 
     def _tensor(self, saved: Mapping[str, Any]) -> torch.Tensor:
         sizes = self([saved["shape"], saved["strides"]])
-        like = {"dtype": getattr(torch, saved["dtype"]), "device": saved["device"]}
+        like = {"dtype": decode({"torch": saved["dtype"]}), "device": saved["device"]}
         with self.mode, torch.enable_grad():
             tensor = torch.empty_strided(*sizes, **like).requires_grad_(bool(saved["grad"]))
             return tensor.clone() if saved["grad"] == "computed" else tensor
@@ -136,27 +175,46 @@ class Decoder:
         try:
             return self._evaluate(ast.parse(parts[0], mode="eval").body)
         except (KeyError, SyntaxError, AttributeError):
-            return self(parts[1])  # beyond arithmetic on sizes, the example's value must do
+            return self.argument(parts[1])  # beyond arithmetic on sizes, the example's must do
 
     def _evaluate(self, tree: Any) -> Any:
-        if isinstance(tree, ast.Constant):
+        if isinstance(tree, ast.Constant) and isinstance(tree.value, (int, float)):
             return tree.value
         if isinstance(tree, ast.Name):
             return self._symbols[tree.id]
         if isinstance(tree, ast.UnaryOp):
             return _ARITHMETIC[type(tree.op)](self._evaluate(tree.operand))
+        if isinstance(tree, ast.BinOp) and isinstance(tree.op, ast.Pow):
+            # Only a small power of a symbol: a tower of powers would never finish.
+            power = _POWERS[tree.right.value]  # type: ignore[attr-defined]
+            return math.prod([self._symbols[tree.left.id]] * power)  # type: ignore[attr-defined]
         if isinstance(tree, ast.BinOp):
             return _ARITHMETIC[type(tree.op)](*map(self._evaluate, (tree.left, tree.right)))
         return functools.reduce(_ARITHMETIC[tree.func.id], map(self._evaluate, tree.args))
 
 
+def _opaque(name: str) -> NoReturn:
+    raise Missing(name)
+
+
+def _op(name: str) -> Any:
+    return decode({"op": [name, None]})
+
+
+@functools.lru_cache(maxsize=1024)
+def _empty_class(name: str) -> type:
+    module, _, attribute = name.partition(":")
+    return type(attribute.rpartition(".")[2], (torch.nn.Module,), {"__module__": module})
+
+
+_NOT_FOUND = (AttributeError, ImportError, LookupError, ValueError)
+_POWERS = {power: power for power in range(9)}
 _ARITHMETIC: dict[Any, Any] = {
     ast.USub: operator.neg,
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
     ast.FloorDiv: operator.floordiv,
-    ast.Pow: lambda base, power: math.prod([base] * power),
     "Mod": operator.mod,
     "PythonMod": operator.mod,
     "Max": torch.sym_max,
