@@ -5,6 +5,7 @@ from pydoc_data.topics import topics
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo.utils import counters
 
 import fxgraft
 from cases.loss_heads import _llama
@@ -112,18 +113,68 @@ def test_label_smoothing_still_shifts_the_labels_of_a_model_compiled_in_place(tr
     assert_follows(train(*compiled(*tiny()), **SMOOTHING), train(*tiny(), **SMOOTHING))
 
 
+def test_label_smoothing_shifts_the_labels_under_the_named_backend_too(train, monkeypatch):
+    monkeypatch.setenv("FXGRAFT_OPTIONS", "on_error=raise")
+    graphs = counters["stats"]["unique_graphs"]
+    ours = train(*tiny(), torch_compile_backend="fxgraft", **SMOOTHING)
+    assert counters["stats"]["unique_graphs"] > graphs
+    assert_follows(ours, train(*tiny(), **SMOOTHING))
+
+
+@pytest.fixture
+def accelerator():
+    from accelerate import Accelerator
+    from accelerate.state import AcceleratorState
+
+    def start(backend):
+        AcceleratorState._reset_state(reset_partial_state=True)
+        return Accelerator(cpu=True, dynamo_backend=backend)
+
+    yield start
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def test_the_prepared_model_keeps_its_class_and_its_keys_under_fxgraft_alone(accelerator):
+    model, ours = tiny()[0], accelerator("fxgraft")
+    assert ours.prepare(model) is model is ours.unwrap_model(model)
+    assert model._compiled_call_impl is not None
+    model = tiny()[0]
+    assert accelerator("inductor").prepare(model)._orig_mod is model
+    assert model._compiled_call_impl is None
+
+
+@pytest.mark.usefixtures("no_codegen")
+def test_a_model_of_torchs_own_class_is_still_compiled(accelerator):
+    model, x = torch.nn.Sequential(torch.nn.Linear(2, 2)), torch.ones(2)
+    expected, graphs = model(x), counters["stats"]["unique_graphs"]
+    torch.testing.assert_close(accelerator("fxgraft").prepare(model)(x), expected)
+    assert counters["stats"]["unique_graphs"] == graphs + 1
+
+
 @pytest.mark.thorough
-def test_the_documented_trap_is_still_there_under_a_backend_that_changes_nothing(train):
-    """When this fails, transformers has mended it, and docs/options.md can say so."""
-    unshifted = train(*tiny(), torch_compile_backend="eager", **SMOOTHING)
-    assert (unshifted - train(*tiny(), **SMOOTHING)).abs().max() > 0.1
+def test_evaluation_and_checkpoints_under_the_named_backend_are_eagers(tmp_path):
+    from transformers import Trainer, TrainingArguments
+
+    def run(folder, **settings):
+        model, rows = tiny()
+        data = [{"input_ids": ids, "labels": ids, "unused": 0} for ids in rows[:8]]
+        settings |= {"use_cpu": True, "max_steps": 1, "report_to": [], "disable_tqdm": True}
+        arguments = TrainingArguments(str(folder), **settings, **SMOOTHING)
+        trainer = Trainer(model, arguments, train_dataset=data, eval_dataset=data)
+        before = trainer.evaluate()["eval_loss"]
+        trainer.train()
+        saved = type(model).from_pretrained(folder / "checkpoint-1").state_dict()
+        return before, trainer.evaluate()["eval_loss"], saved
+
+    ours = run(tmp_path / "ours", torch_compile_backend="fxgraft")
+    torch.testing.assert_close(ours, run(tmp_path / "eager"), rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.thorough
 def test_the_documented_smoothed_loss_is_trainers_and_is_chunked(train):
     scope = {}
-    for block in blocks((DOCS / "options.md").read_text().partition("## transformers.Trainer")[2]):
-        exec(block.code, scope)
+    [example] = [b.code for b in blocks((DOCS / "options.md").read_text()) if "smoothed" in b.code]
+    exec(example.partition("model.loss_function")[0], scope)
     model, rows = tiny()
     model.loss_function = scope["smoothed_loss"]
     with fxgraft.record() as report:
