@@ -24,6 +24,7 @@ class Pass:
     ``before`` and ``after`` name passes of the same stage, or plugins. A name that is not
     installed constrains nothing. A pass with a ``tolerance`` is lossy, and ``verify`` allows it
     that mean relative error. With ``precompute``, what it computes from weights alone runs once.
+    One that ``corrects`` mends a graph whose results are wrong, so ``verify`` lets it pass.
     """
 
     name: str
@@ -33,6 +34,7 @@ class Pass:
     after: Sequence[str] = ()
     tolerance: float | None = None
     precompute: bool = False
+    corrects: bool = False
 
     def __post_init__(self) -> None:
         if self.stage not in STAGES:

@@ -86,3 +86,11 @@ class Context(abc.ABC):
         The host then spares the memory of autograd's zeros where it can, and
         ``fxgraft.inductor.gradients.is_zero_gradient`` recognises them without reading them.
         """
+
+    @abc.abstractmethod
+    def guard_saved(self, position: int, shared_with: Node, copy_bytes: int = 0) -> None:
+        """Say that this output of a forward is saved, and shares memory with an input or a result.
+
+        The backward then raises if the caller has written that tensor in between. One of up to
+        ``copy_bytes`` is copied after each forward instead.
+        """

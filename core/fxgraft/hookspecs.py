@@ -51,6 +51,15 @@ def graph_passes(options: Any) -> Sequence[Pass]:
 
 
 @hookspec
+def autograd_settings(gm: GraphModule, ctx: Context) -> Mapping[str, Any] | None:
+    """Which settings of ``torch._functorch.config`` does this graph need? Every plugin is asked.
+
+    ``gm`` is the graph as Dynamo captured it: leave it as it is. The settings hold while autograd
+    traces it. Where two plugins name one setting, the first wins. Asked on cache hits too.
+    """
+
+
+@hookspec
 def observe_remark(remark: Remark) -> None:
     """See every remark of the compile as it is made, or replayed from the cache."""
 

@@ -13,7 +13,7 @@ from typing import Any
 from torch.fx import Node
 
 import fxgraft
-from fxgraft.graph import guess_size, numel, size_hint, size_key, value
+from fxgraft.graph import guess_size, is_backward, numel, size_hint, size_key, value, views_of
 from fxgraft_chunking import estimates
 from fxgraft_chunking.declined import Declined, as_text
 from fxgraft_chunking.emit.loops import Written, write_loops
@@ -47,8 +47,16 @@ class Fit:
         chunk_rows = max(1, min(size(self.plan.chunk_rows), size(self.plan.region.rows)))
         for call, scratch in self.written.loops.items():
             call.meta["scratch_bytes"] = scratch.bytes(chunk_rows)
-        return estimates.peak(self._before, (), size), estimates.peak(
-            self._after, self.spared, size
+        after = estimates.peak(self._after, self.spared, size) + self.copied_bytes(size)
+        return estimates.peak(self._before, (), size), after
+
+    def copied_bytes(self, size: estimates.Sizer = guess_size) -> int:
+        """Of the inputs that only a loop reads again in the backward, as a teacher's weights."""
+        late = {call for call in self.written.calls if is_backward(call)}
+        return sum(
+            size(value(node).numel()) * value(node).element_size()
+            for node in self.plan.excerpt.exposed
+            if any(not late.isdisjoint(view.users) for view in views_of(node))
         )
 
     def harm(self, rows: int | None = None) -> str | None:
@@ -57,15 +65,16 @@ class Fit:
         if after > before * _NOISE:
             return f"chunks and gradients would take {as_text(after)}, against {as_text(before)}"
         size = self._sizer(rows)
-        held = sum(
+        held = self.copied_bytes(size) + sum(
             size(result.numel()) * result.element_size()
             for call in self.written.loops
             for spec, result in zip(loads(str(call.args[0])).results, value(call))
             if spec.for_backward and spec.join != "rows"
         )
         if held and held > (before := estimates.saved(self._before, size)) * _HELD_SLACK:
+            what = "a deferred scale's gradients" if self.plan.deferral else "copies of inputs"
             return (
-                f"a deferred scale would hold {as_text(held)} of gradients until the backward, "
+                f"{what} would hold {as_text(held)} until the backward, "
                 f"against {as_text(before)} of logits"
             )
         return None

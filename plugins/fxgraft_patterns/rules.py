@@ -9,7 +9,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fxgraft import Arg, CallFunction, KeywordArg, ListOf, Match, PatternSet, Refuse
-from fxgraft.graph import flops, is_pointwise, is_view, numel, packet, same_size, value
+from fxgraft.graph import flops, is_pointwise, is_view, numel, same_size, value
 from fxgraft.inductor import matmuls
 
 aten = torch.ops.aten
@@ -24,41 +24,7 @@ def _is_mm(capture: Any) -> bool:
     return isinstance(capture, Node) and capture.target is aten.mm.default
 
 
-# Sweep 0: rewrite the sums that Inductor's own addmm pattern would get wrong.
-
-# Inductor drops these where they change nothing, which can bare a product to that pattern.
-_MAY_VANISH = {aten.alias, aten.cat, aten.ceil, aten.clone, aten.constant_pad_nd, aten.copy}
-_MAY_VANISH |= {aten.floor, aten.pow, aten.repeat, aten.reshape, aten.round, aten.slice}
-_MAY_VANISH |= {aten.slice_scatter, aten.trunc, aten.view}
-_MAY_VANISH |= {torch.ops.prims.convert_element_type, torch.ops.prims.device_put}
-
-
-def _may_be_mm(capture: Any) -> bool:
-    pending = [capture] if isinstance(capture, Node) else []
-    for node in pending:
-        if packet(node) in _MAY_VANISH:
-            pending += [source for source in node.all_input_nodes if source not in pending]
-    return any(map(_is_mm, pending))
-
-
-def _scales_next_to_mm(match: Match) -> bool:
-    x, y, alpha = match.args
-    is_scaled = isinstance(alpha, Node) or alpha != 1
-    if not is_scaled or getattr(value(match.node), "ndim", None) != 2:
-        return False
-    return _may_be_mm(x) or _may_be_mm(y)
-
-
-@rules.replace(
-    CallFunction(aten.add.Tensor, Arg(), Arg(), alpha=Arg()), check=_scales_next_to_mm, sweep=0
-)
-def explicit_alpha(x: Any, y: Any, alpha: Any) -> torch.Tensor:
-    """Inductor 2.13 fuses ``add(mm, c, alpha=3)`` to ``addmm(c, ...)``, and loses the 3."""
-    if not isinstance(y, torch.Tensor):
-        return x + y * alpha
-    dtype = torch.result_type(x, y)
-    return (x + y.to(dtype) * alpha).to(dtype)
-
+# Sweep 0: a sum that Inductor's own addmm pattern would compute twice.
 
 _product = CallFunction(aten.mm.default, Arg(), Arg())
 

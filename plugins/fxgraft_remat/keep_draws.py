@@ -40,7 +40,7 @@ from fxgraft.graph import (
 )
 from fxgraft.inductor import draws
 from fxgraft.inductor.kernels import has_cpp_wrapper
-from fxgraft_remat import custom_draws, replay
+from fxgraft_remat import custom_draws, operands, replay
 from fxgraft_remat.order import is_product
 from fxgraft_remat.rng import is_random
 
@@ -63,8 +63,8 @@ _READ_LAYOUT_ONLY = (
     aten.rand_like.default,
     aten.randn_like.default,
 )
-# The loop of a chunked loss is a custom op, but chunking puts no random op into it.
-_NEVER_DRAWS = "fxgraft_chunking"
+# The host's own ops only copy and mark, and chunking puts no random op into the loop of a loss.
+_NEVER_DRAWS = ("fxgraft", "fxgraft_chunking")
 
 
 def keep_draws(gm: GraphModule, ctx: fxgraft.Context) -> bool:
@@ -125,7 +125,10 @@ class Repeater:
 
     def tag(self, node: Node) -> None:
         node.meta["recompute"] = _REPLAY
-        if not (self._is_partitioned and _may_draw(node)):
+        if not self._is_partitioned:
+            return
+        operands.read_copies(node)
+        if not _may_draw(node):
             return
         if not self._has_draws:
             self._has_draws = True
@@ -150,7 +153,7 @@ def _read_by_backward(graph: Graph) -> list[Node]:
 
 
 def _is_custom(target: Any) -> bool:
-    return is_custom_op(target) and not target.is_view and target.namespace != _NEVER_DRAWS
+    return is_custom_op(target) and not target.is_view and target.namespace not in _NEVER_DRAWS
 
 
 def _draws_itself(node: Node) -> bool:

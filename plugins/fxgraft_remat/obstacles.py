@@ -8,8 +8,16 @@ import torch
 from torch.fx import Graph, Node
 
 import fxgraft
-from fxgraft.graph import Effect, effect_of, is_tangent, learns_a_size, owners, written
-from fxgraft_remat import keep_draws, rng
+from fxgraft.graph import (
+    Effect,
+    effect_of,
+    is_tangent,
+    learns_a_size,
+    owners,
+    updated_inputs,
+    written,
+)
+from fxgraft_remat import keep_draws, operands, rng
 
 _CLONE = torch.ops.aten.clone.default
 _WRAPPED_MUTATIONS = ("auto_functionalized", "auto_functionalized_v2")
@@ -27,7 +35,7 @@ class Obstacles:
         self._last_write = {
             buffer: self._index[node] for node, buffer in writes if self._index[node] <= end
         }
-        self._last_write |= dict.fromkeys(_updated_outside(graph), end)
+        self._last_write |= {n: end for n, write in updated_inputs(graph).items() if write is None}
         by_backward = {
             buffer
             for node, buffer in writes
@@ -52,6 +60,8 @@ class Obstacles:
             return "it has a side effect, and must run once"
         if learns_a_size(node):
             return "its size depends on data"
+        if self._is_partitioned and not operands.can_keep(node):
+            return "it reads a large input that eager lets the caller change before the backward"
         return keep_draws.obstacle(node) if self._is_partitioned else rng.obstacle(node)
 
     def _changes_after(self, value: Node, node: Node) -> bool:
@@ -60,14 +70,6 @@ class Obstacles:
         while self._is_partitioned and buffer is not node and buffer.target is _CLONE:
             buffer = self._owner[buffer.all_input_nodes[0]]
         return self._last_write.get(buffer, -1) > self._index[node]
-
-
-def _updated_outside(graph: Graph) -> list[Node]:
-    """The inputs whose new values the graph returns, for AOTAutograd to write back."""
-    outputs = graph.output_node().meta.get("desc") or ()
-    updated = [output.mutated_input for output in outputs if hasattr(output, "mutated_input")]
-    inputs = graph.find_nodes(op="placeholder") if updated else ()
-    return [node for node in inputs if node.meta.get("desc") in updated]
 
 
 def report(obstacles: Mapping[str, Sequence[Node]], ctx: fxgraft.Context) -> None:

@@ -12,7 +12,7 @@ from torch._guards import detect_fake_mode
 from torch._inductor import compile_fx, config
 from torch.fx import Graph, GraphModule
 
-from fxgraft.backend import backward_marks, scopes, seams
+from fxgraft.backend import backward_marks, descriptions, scopes, seams
 from fxgraft.backend.adapter import StagePass
 from fxgraft.backend.assembly import StandardHost
 from fxgraft.backend.cache_folder import cache_folder_advice
@@ -21,14 +21,16 @@ from fxgraft.backend.config import config_patches
 from fxgraft.backend.cuda_graphs import CudaGraphs
 from fxgraft.backend.key import cache_key
 from fxgraft.backend.ledger import Ledger
+from fxgraft.backend.wrapping import wrap
+from fxgraft.drivers import autograd_settings
 from fxgraft.errors import FxgraftError
 from fxgraft.graph import is_tangent
 from fxgraft.graph.editor import copy_graph
 from fxgraft.graph.source import first_source
-from fxgraft.graph.subgraphs import mark_subgraphs
+from fxgraft.graph.subgraphs import is_subgraph, mark_subgraphs
 from fxgraft.host.instruments import LOADING, Site
 from fxgraft.host.pipeline import Pipeline
-from fxgraft.inductor.gradients import guard_readers, spare_zeros
+from fxgraft.inductor.gradients import guard_readers
 from fxgraft.inductor.kernels import compiling_with
 from fxgraft.inductor.observers import OBSERVE, assign_to_phases
 
@@ -81,6 +83,7 @@ class Compile:
         self._ledger = Ledger(host, gm)
         self._phase = ""
         self._cuda_graphs = CudaGraphs()
+        self._joint_outputs: Sequence[Any] = ()
         self._report(missing)
 
     def _report(self, missing: Mapping[str, str]) -> None:
@@ -113,8 +116,20 @@ class Compile:
         if precomputed := self._run_pre_grad(inputs):
             inputs = [*inputs, *precomputed.examples]
         backward_marks.annotate_calls(gm)
-        key = None if "post_grad" in self._missing else self._key(gm)
-        trace = self._host.trace
+        if patches.get("triton.cudagraphs", config.triton.cudagraphs):
+            self._host.unavailable["copy_saved"] = "a CUDA graph needs them at fixed addresses"
+        with autograd_settings.applied(self._host, gm) as is_cacheable:
+            key = self._key(gm) if is_cacheable and "post_grad" not in self._missing else None
+            compiled = self._compile(inputs, patches, key)
+        wrapped = wrap(compiled, self._host.state)
+        if wrapped is not compiled and is_saving():
+            from fxgraft.backend.serializable import Serializable
+
+            return Serializable(compiled, self._host.state)
+        return self._host.outputs.wrap(precomputed.wrap(wrapped) if precomputed else wrapped)
+
+    def _compile(self, inputs: Sequence[Any], patches: dict[str, Any], key: str | None) -> Any:
+        gm, trace = self._gm, self._host.trace
         for stage, seam in seams.STAGE_SETTINGS.items():
             if stage in self._missing:
                 continue
@@ -132,7 +147,7 @@ class Compile:
                 )
         try:
             with scopes.compiling(self._host), compiling_with(patches):
-                compiled: Any = compile_fx.compile_fx(
+                return compile_fx.compile_fx(
                     gm, inputs, inner_compile=self._inner_compile, config_patches=patches
                 )
         except RestartAnalysis:
@@ -141,14 +156,6 @@ class Compile:
             raise
         finally:
             self._ledger.replay()
-        spared = self._host.state.spared_outputs
-        if spared and is_saving():
-            from fxgraft.backend.serializable import Serializable
-
-            return Serializable(compiled, sorted(spared))
-        if spared:
-            compiled = spare_zeros(compiled, sorted(spared))
-        return self._host.outputs.wrap(precomputed.wrap(compiled) if precomputed else compiled)
 
     def _key(self, gm: GraphModule) -> str | None:
         return cache_key(self._host, gm)
@@ -190,7 +197,10 @@ class Compile:
             self.pipeline.run(Site(stage, "joint" if is_joint else "inference"), gm)
             if is_joint:
                 assign_to_phases(graph)
+                self._joint_outputs = graph.output_node().meta.get("desc", ())
         else:
+            if self._phase == "forward" and not is_subgraph(gm):
+                descriptions.restore(graph, self._joint_outputs)
             self.pipeline.run(Site(stage, self._phase), gm)
             guard_readers(graph, self._host.state.spared_outputs)
             self._ledger.store()

@@ -71,6 +71,7 @@ class Ledger:
         self._author = uuid.uuid4().hex
         self._stored = 0
         self._batches = 0
+        self._stored_guards = 0
         self.joint_ran = False
         # Moving the model's code changes no cache key. So a line is stored as the position of a
         # captured node, and looked up again in the graph that was captured this time.
@@ -86,8 +87,8 @@ class Ledger:
             for r in fresh
             if r.stage in _CACHED_STAGES and not r.cached
         ]
-        if rows:
-            self._batches += 1
+        if rows or len(self._state.guards) > self._stored_guards:
+            self._batches, self._stored_guards = self._batches + 1, len(self._state.guards)
             batch = [self._author, self._batches, rows, self._state.as_json()]
             counters["inductor"][_load_batch(_PREFIX + json.dumps(batch), self._modules)] += 1
 

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from fxgraft.host.host import Host
 from fxgraft.host.instruments import LOADING
 
-_NEED_THE_BACKEND = ("codegen_wrapper", "rematerialize", "replace_outputs")
+_NEED_THE_BACKEND = ("autograd_settings", "codegen_wrapper", "rematerialize", "replace_outputs")
 
 
 def leave_the_backend(host: Host, entry: str, also: Collection[str] = ()) -> None:

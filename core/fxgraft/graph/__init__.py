@@ -12,6 +12,13 @@ from fxgraft.graph.aliasing import (
     views_of,
     written,
 )
+from fxgraft.graph.boundary import (
+    exposed_input,
+    is_read_by_backward,
+    results_of,
+    saved_of,
+    updated_inputs,
+)
 from fxgraft.graph.calls import arguments, operands, packet
 from fxgraft.graph.codec import decode, encode
 from fxgraft.graph.collectives import awaited, collective_kind, group_size
@@ -58,6 +65,7 @@ __all__ = [
     "effect_of",
     "encode",
     "evaluate",
+    "exposed_input",
     "flops",
     "group_size",
     "guess_size",
@@ -66,6 +74,7 @@ __all__ = [
     "is_call",
     "is_custom_op",
     "is_pointwise",
+    "is_read_by_backward",
     "is_recomputed",
     "is_spared",
     "is_tangent",
@@ -87,8 +96,10 @@ __all__ = [
     "readers",
     "reads_only_sizes",
     "restore_order",
+    "results_of",
     "same_size",
     "save_as",
+    "saved_of",
     "saved_share",
     "seconds",
     "set_saved_share",
@@ -99,6 +110,7 @@ __all__ = [
     "stable_order",
     "tensors",
     "unpacked",
+    "updated_inputs",
     "value",
     "views_of",
     "written",

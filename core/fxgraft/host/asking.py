@@ -26,6 +26,7 @@ from fxgraft.host.instruments import Site
 from fxgraft.host.registration import Specs
 from fxgraft.host.validation import CHECKS
 from fxgraft.inductor.gradients import output_of
+from fxgraft.inductor.saved_tensors import guard_for
 from fxgraft.report import Status
 
 Arguments = Mapping[str, Any]
@@ -194,6 +195,11 @@ class HostContext(Context):
         if position is not None and "expect_zero_gradient" not in self._host.unavailable:
             self._host.state.spared_outputs.add(position)
             tangent.meta[SPARED] = True
+
+    def guard_saved(self, position: int, shared_with: Node, copy_bytes: int = 0) -> None:
+        copy_bytes = 0 if "copy_saved" in self._host.unavailable else copy_bytes
+        if guard := guard_for(position, shared_with, copy_bytes, self._name):
+            self._host.state.guards.add(guard)
 
 
 def _node_of(arguments: Arguments) -> Node | None:

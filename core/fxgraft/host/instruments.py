@@ -34,6 +34,8 @@ class Edit(NamedTuple):
     came: Sequence[Node] = ()
     went: Sequence[Node] = ()
     """The nodes of one rewrite. Empty for a whole pass."""
+    corrects: bool = False
+    """Whether the graph before it was wrong."""
 
 
 class Failure(NamedTuple):

@@ -50,7 +50,8 @@ def _step(plugin: Plugin, item: Pass) -> Step:
                     node.meta[PRECOMPUTE] = plugin.name
             return result
 
-        return attempt(host, plugin, f"pass {item.name!r}", site, gm, edit, item.tolerance)
+        traits = {"tolerance": item.tolerance, "corrects": item.corrects}
+        return attempt(host, plugin, f"pass {item.name!r}", site, gm, edit, **traits)
 
     return Step(
         name=item.name,

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from fxgraft.inductor.saved_tensors import Guard
+
 
 @dataclass
 class State:
@@ -17,6 +19,8 @@ class State:
     """Each plugin and pattern that has matched, for ``require_patterns``."""
     spared_outputs: set[int] = field(default_factory=set)
     """The outputs whose gradient a pass expects to be zero."""
+    guards: set[Guard] = field(default_factory=set)
+    """The saved tensors that share their memory with an input or an output."""
 
     def as_json(self) -> dict[str, Any]:
         return {name: sorted(items) for name, items in vars(self).items()}
@@ -26,3 +30,4 @@ class State:
         self.failed.update(map(str, saved["failed"]))
         self.matched.update((plugin, pattern) for plugin, pattern in saved["matched"])
         self.spared_outputs.update(map(int, saved["spared_outputs"]))
+        self.guards.update(Guard(*guard) for guard in saved["guards"])

@@ -64,12 +64,13 @@ def attempt(
     site: Site,
     gm: GraphModule,
     edit: Callable[[], Any],
-    tolerance: float | None = None,
+    **traits: Any,
 ) -> bool:
     """Run ``edit`` on behalf of ``plugin``, and return whether the graph changed.
 
     ``edit`` returns True if it changed the graph, though a change is noticed anyway. If it raises,
     refuses, fails or leaves a bad graph, the graph is restored and its "applied" remarks dropped.
+    ``traits`` are further fields of the ``Edit``.
     """
     if plugin.name in host.state.failed:
         return False
@@ -86,7 +87,7 @@ def attempt(
                 if result is not True and not before.changed():
                     return False
                 source = _source_of_edit(before)
-                transaction.commit(Edit(plugin.name, label, source, tolerance))
+                transaction.commit(Edit(plugin.name, label, source, **traits))
                 if not any(remark.status == "applied" for remark, _ in remarks):
                     host.remark(
                         plugin.name, "applied", f"{label} changed the graph", site, source=source
@@ -112,7 +113,7 @@ def attempt(
         if not has_named_another or is_fatal(error):
             host.fail(culprit, message, site, source=source, cause=error)
     # Again without the adviser, if it was to blame.
-    return attempt(host, plugin, label, site, gm, edit, tolerance)
+    return attempt(host, plugin, label, site, gm, edit, **traits)
 
 
 def _with_advisers(host: Host, plugin: Plugin, message: str) -> tuple[str, str]:

@@ -9,7 +9,7 @@ from torch.fx import GraphModule
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fxgraft.answers import Offer, Outputs, Pass, Refuse, Scale, Split
-from fxgraft.errors import PluginError
+from fxgraft.errors import PluginError, suggest
 from fxgraft.host.options import check_schema
 from fxgraft.host.registration import declared_hooks
 from fxgraft.patterns import PatternSet
@@ -72,10 +72,22 @@ def _offers(value: Any, arguments: Mapping[str, Any]) -> list[Offer] | Refuse:
     return offers
 
 
+def _settings(value: Any, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+    from torch._functorch import config
+
+    if not isinstance(value, Mapping):
+        raise PluginError(f"returned {value!r}, not a dict of settings.")
+    known = config._config  # type: ignore[attr-defined]
+    for name in value.keys() - known.keys():
+        raise PluginError(f"unknown setting {name!r}. {suggest(name, known)}")
+    return value
+
+
 CHECKS: dict[str, Check] = {
     "plugin_options": lambda schema, _: check_schema(schema),
     "plugin_hooks": lambda namespace, _: declared_hooks(namespace),
     "graph_passes": _list_of(Pass),
+    "autograd_settings": _settings,
     "pattern_sets": _list_of(PatternSet),
     "propagate_scale": _first(Scale, "a Scale"),
     "propagate_chunk": _first(Split, "a Split"),

@@ -26,6 +26,8 @@ class Verification(Instrument):
         self._changes.append(Change(edit, self._freeze(self._gm)))
 
     def before_commit(self, site: Site) -> None:
+        if self._changes[-1].edit.corrects:
+            return
         # The host has given the new nodes their metadata since they were noted.
         fresh = {node.name: node.meta for node in self._gm.graph.nodes}
         for call in self._changes[-1].graph.calls:

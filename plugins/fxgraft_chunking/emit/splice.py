@@ -7,10 +7,9 @@ from collections.abc import Callable, Sequence
 
 from torch.fx import Graph, Node, map_arg
 
-from fxgraft.graph import Editor, closure, is_backward, is_tangent, restore_order, views_of
+from fxgraft.graph import closure, is_backward, is_tangent, restore_order, updated_inputs, views_of
+from fxgraft.inductor.copies import keep
 from fxgraft_chunking.plan.excerpt import Excerpt
-from fxgraft_chunking.rules.families import aten
-from fxgraft_chunking.runtime import ops
 
 
 class Splicer:
@@ -18,11 +17,14 @@ class Splicer:
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._calls: list[list[Node]] = []
-        """For each excerpt, the calls that run its loops."""
+        self._calls: list[Node] = []
+        """The calls that run the loops."""
+        self._exposed: set[Node] = set()
+        """The inputs that eager's backward does not read, so that the caller may write them."""
 
     def splice(self, excerpt: Excerpt, calls: Sequence[Node]) -> None:
         """Add the excerpt's new nodes, rewire those that it kept, and erase those left unused."""
+        self._exposed.update(excerpt.exposed.values())
         live = dict.fromkeys(excerpt.live_nodes())
         real = {copy: node for node, copy in excerpt.copies.items()}
         added = []
@@ -51,34 +53,26 @@ class Splicer:
         for node in reversed(added):
             if node.target is operator.getitem:
                 node.all_input_nodes[0].append(node)
-        self._calls.append([real[call] for call in calls if call in live])
+        self._calls += [real[call] for call in calls if call in live]
 
     def finish(self) -> None:
         """Raises BadGraph if no order of the graph keeps its side effects in their order."""
         graph = self._graph
         late = closure(filter(is_tangent, graph.nodes), lambda node: node.users)
         self.keep_old_values(late.__contains__)
-        for call in (call for calls in self._calls for call in calls):
+        for call in self._calls:
             if call not in late and not is_backward(call):
                 _mark_forward(call)
         restore_order(graph)
         graph.eliminate_dead_code()
 
     def keep_old_values(self, is_late: Callable[[Node], bool]) -> None:
-        """A loop of the backward needs a copy of each of its inputs that the forward updates."""
-        updates = self._graph.find_nodes(op="call_function", target=aten.copy_.default)
-        updated = {view for node in updates for view in views_of(node.all_input_nodes[0])}
-        for calls in self._calls:
-            for call in filter(is_late, calls):
-                for source in filter(updated.__contains__, call.all_input_nodes):
-                    _read_old_value(Editor(self._graph), call, source, calls[0])
-
-
-def _read_old_value(editor: Editor, call: Node, source: Node, first_call: Node) -> None:
-    with editor.before(first_call):
-        kept = editor.call(ops.keep, source)
-    kept.meta["partitioner_tag"] = "must_be_in_forward"
-    call.replace_input_with(source, kept)
+        """A loop of the backward needs a copy of each input that may change before it runs."""
+        updated = {view for node in updated_inputs(self._graph) for view in views_of(node)}
+        for call in filter(is_late, self._calls):
+            for source in call.all_input_nodes:
+                if source in updated or any(source in views_of(n) for n in self._exposed):
+                    call.replace_input_with(source, keep(source))
 
 
 def _mark_forward(call: Node) -> None:

@@ -15,6 +15,7 @@ from torch.utils.flop_counter import flop_registry
 
 from fxgraft.graph import (
     closure,
+    exposed_input,
     is_backward,
     is_call,
     is_pointwise,
@@ -46,6 +47,7 @@ class Excerpt:
         One that ``is_local`` leaves out the later layers, and takes their gradients for tangents.
         """
         nodes = _select_locally(seed) if is_local else _select(seed)
+        self._inputs = seed.graph.find_nodes(op="placeholder")
         self.graph = Graph(owning_module=seed.graph.owning_module)
         self.copies: dict[Node, Node] = {}
         """The copy or the placeholder of each original node, in dependency order."""
@@ -61,6 +63,17 @@ class Excerpt:
             self.copies[node] = self.graph.node_copy(node, self.copies.__getitem__)
         self.exports = [node for node in nodes if any(user not in nodes for user in node.users)]
         self.output = self.graph.output([self.copies[node] for node in self.exports])
+
+    @functools.cached_property
+    def exposed(self) -> dict[Node, Node]:
+        """The placeholders that stand for an input which the caller may write before the backward.
+
+        Each comes with that input. Ask before the excerpt is spliced.
+        """
+        outside = [node for node, copy in self.copies.items() if copy.op == "placeholder"]
+        if not any(map(is_tangent, self._inputs)):
+            return {}
+        return {self.copies[node]: given for node in outside if (given := exposed_input(node))}
 
     def live_nodes(self) -> list[Node]:
         """The nodes that are still needed after an edit, in an order in which they can run."""

@@ -81,11 +81,6 @@ def _redo(
         )
 
 
-def _keep(tensor: Tensor) -> Tensor:
-    """A copy that Inductor cannot remove, nor the partitioner put off until the backward."""
-    return tensor.clone(memory_format=torch.contiguous_format)
-
-
 loop = _define(f"loop({_LOOP}) -> Tensor[]", _loop, _allocate, torch.Tag.flexible_layout)
 redo = _define(
     f"redo(Tensor(a!)[] results, Tensor[] assumed_zero, {_LOOP}) -> ()",
@@ -107,4 +102,3 @@ max_and_sum = _define(
     partial_softmax,
     torch.Tag.flexible_layout,
 )
-keep = _define("keep(Tensor tensor) -> Tensor", _keep, _keep, torch.Tag.flexible_layout)

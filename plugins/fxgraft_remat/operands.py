@@ -1,0 +1,30 @@
+"""Keeps the forward's values of the inputs that a recomputed node reads, and eager's backward not.
+
+A caller may write those before the backward, as a teacher's weights are updated.
+"""
+
+from __future__ import annotations
+
+from torch.fx import Node
+
+from fxgraft.graph import exposed_input, is_view, nbytes, reads_only_sizes
+from fxgraft.inductor.copies import keep
+
+# A copy is small if it has this many bytes at most, or this share of the node's own.
+_FEW_BYTES = 4096
+_SHARE = 1 / 64
+
+
+def can_keep(node: Node) -> bool:
+    return all(nbytes(n) <= max(_FEW_BYTES, _SHARE * nbytes(node)) for n in _exposed(node))
+
+
+def read_copies(node: Node) -> None:
+    for operand in _exposed(node):
+        node.replace_input_with(operand, keep(operand))
+
+
+def _exposed(node: Node) -> list[Node]:
+    if is_view(node) or reads_only_sizes(node):
+        return []
+    return list(filter(exposed_input, node.all_input_nodes))

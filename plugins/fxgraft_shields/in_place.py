@@ -1,0 +1,113 @@
+"""The functional ops that Inductor may run in place, after the last pass has seen the graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from fxgraft.graph import aliased, collective_kind, unpacked, value, written
+
+aten = torch.ops.aten
+INDEXED_WRITES = (aten.index_put.default, aten._unsafe_index_put.default)
+VIEW_WRITES = (
+    aten.slice_scatter.default,
+    aten.select_scatter.default,
+    aten.diagonal_scatter.default,
+    aten.as_strided_scatter.default,
+)
+_WRAPPERS = ("auto_functionalized", "auto_functionalized_v2", "triton_kernel_wrapper_functional")
+
+
+def calls_of(graph: Graph, ops: tuple[Any, ...]) -> list[Node]:
+    return [node for op in ops for node in graph.find_nodes(op="call_function", target=op)]
+
+
+def is_foreach(node: Node) -> bool:
+    return _name(node).startswith("_foreach_") and isinstance(value(node), (list, tuple))
+
+
+def is_custom_write(node: Node) -> bool:
+    """Whether it stands for a custom op or a Triton kernel that writes some of its operands."""
+    return _name(node) in _WRAPPERS
+
+
+def _name(node: Node) -> str:
+    return getattr(node.target, "__name__", "")
+
+
+def targets(node: Node) -> dict[Any, Any]:
+    """The operands that ``node`` may overwrite, each under the index of the result that it becomes.
+
+    The index of an op's only result is None.
+    """
+    args: Any = node.args
+    kwargs: Any = node.kwargs
+    if node.target in (*INDEXED_WRITES, *VIEW_WRITES) or collective_kind(node) == "all_reduce":
+        return {None: args[0]}
+    if is_foreach(node):
+        return dict(enumerate(args[0]))
+    if not is_custom_write(node):
+        return {}
+    names = written_names(node)
+    if "tensors_to_clone" in kwargs:
+        return {name: kwargs["kwargs"][name] for name in names}
+    changed = kwargs["_all_bases"] if "_all_bases" in names else [kwargs[name] for name in names]
+    return dict(enumerate(changed, start=len(value(node)) - len(changed)))
+
+
+def written_names(node: Node) -> list[str]:
+    """The names of the arguments that a custom op or a Triton kernel writes."""
+    kwargs: Any = node.kwargs
+    if "tensors_to_clone" in kwargs:
+        return list(kwargs["tensors_to_clone"])
+    if "_all_bases" in kwargs:
+        return ["_all_bases"]
+    declared = node.args[0]._schema.arguments  # type: ignore[union-attr]
+    return [a.name for a in declared if a.alias_info and a.alias_info.is_write and a.name in kwargs]
+
+
+def lineage(node: Node) -> Iterator[Node]:
+    """``node``, the value that it is a view of, and so on to the one that owns the memory."""
+    base: Node | None = node
+    while base is not None:
+        yield base
+        base = aliased(base)
+
+
+def owner(node: Node) -> Node:
+    *_, last = lineage(node)
+    return last
+
+
+def overwritten_by(node: Node) -> Node | None:
+    """The value whose memory ``node`` may take over."""
+    call = unpacked(node)
+    target = targets(call).get(node.args[1]) if call else targets(node).get(None)
+    return target if isinstance(target, Node) else None
+
+
+def home(node: Node) -> Node:
+    """The owner of the node's memory, or the input that it may be computed in."""
+    own = base = owner(node)
+    while (target := overwritten_by(base)) is not None:
+        base = owner(target)
+    return base if is_written_input(base) else own
+
+
+def is_written_input(node: Node) -> bool:
+    """Inductor overwrites an input only if the graph writes it anyway."""
+    return node.op == "placeholder" and any(node in written(user) for user in node.users)
+
+
+def may_be_overwritten(node: Node) -> bool:
+    base = owner(node)
+    return base.op != "placeholder" or is_written_input(base)
+
+
+def new_value(write: Node) -> Node | None:
+    """The owner of what a ``copy_`` puts into an input."""
+    source = write.args[1] if write.target is aten.copy_.default else None
+    return owner(source) if isinstance(source, Node) else None
