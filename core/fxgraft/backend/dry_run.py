@@ -89,7 +89,9 @@ class _Interpreter(Interpreter):
             result = super().call_function(target, args, kwargs)
             if fault := broken_promise(target, args, kwargs, result):
                 raise AssertionError(fault)  # as Inductor's generated code would
-            return result
+            # Inductor reads the updated tensors as the results of an in-place foreach op.
+            is_foreach = result is None and getattr(target, "__name__", "").startswith("_foreach_")
+            return args[0] if is_foreach else result
         tensors = list(filter(torch.is_tensor, pytree.tree_leaves((args, kwargs))))
         return compile_lowering(target, args, kwargs)(tensors)
 
