@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from fxgraft.graph import Editor, is_call, is_tensor, is_view, packet
+from fxgraft.graph import Editor, is_call, is_tensor, is_view, packet, unpacked
 from fxgraft.inductor.fences import materialize
 from fxgraft_shields.in_place import lineage, owner
 
@@ -18,6 +18,8 @@ aten = torch.ops.aten
 def copy_of(node: Node, **options: Any) -> Node:
     """It is made where ``node`` is, so before anything can overwrite that."""
     editor = Editor(node.graph)
+    if call := unpacked(node):  # a scheduler may have put off picking it
+        call.append(node)
     place = node.next
     while place.op == "placeholder":
         place = place.next

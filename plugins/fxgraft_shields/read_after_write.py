@@ -33,10 +33,10 @@ def _old_values(node: Node, write: Node) -> list[Node]:
     new = new_value(write)
 
     def sharing(base: Node) -> Iterator[Node]:
-        for user in base.users:
+        for user in (user for user in base.users if user < write):
             results = [user, *(item for item in user.users if unpacked(item) is user)]
             yield from (r for r in results if overwritten_by(r) is base and r is not new)
-            if is_view(user) and owner(user) is owner(base) and user < write:
+            if is_view(user) and owner(user) is owner(base):
                 yield user
 
     return list(closure([node], sharing))

@@ -1,9 +1,12 @@
 """Random programs with every built-in on, against eager.
 
-FXGRAFT_PROGRAMS sets how many, and FXGRAFT_SEED which. Under --thorough they go through Inductor.
+FXGRAFT_PROGRAMS sets how many, and FXGRAFT_SEED which. Under --thorough they go through Inductor,
+and one that a shield may have acted on also runs under plain Inductor, to count its faults.
 """
 
 import collections
+import dataclasses
+import itertools
 import os
 
 import pytest
@@ -13,13 +16,15 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils import _pytree as pytree
 
 import fxgraft
-from support.programs import VOCAB, make_inputs, programs
+from support.programs import ARGUMENTS, VOCAB, make_inputs, programs
 
-COUNT = int(os.environ.get("FXGRAFT_PROGRAMS", "20"))
+COUNT = int(os.environ.get("FXGRAFT_PROGRAMS", "30"))
 OPTIONS = {"chunking.chunk_bytes": 3 * VOCAB * 4}
+EXTRAS = {"budget": {"budget.peak": "min"}, "lazy": {"lazy.min_bytes": 0}}
 
 
-def outcome(program, fn):
+def outcome(program, fn, *, unseen=False):
+    """``unseen`` makes the late write through ``.data``, which moves no version."""
     inputs = make_inputs()
     if program.kind == "subclass":
         inputs[1] = TwoTensor(inputs[1].detach(), inputs[1].detach() * 2).requires_grad_()
@@ -31,13 +36,24 @@ def outcome(program, fn):
         outputs = fn(*inputs)
     gradients = ()
     if program.kind in ("training", "subclass"):
-        total = outputs[0] * -2.5 + (outputs[-1].cos().mean() if len(outputs) > 2 else 0)
+        total = outputs[0] * -2.5 + ((outputs[-1] * 1).cos().mean() if len(outputs) > 2 else 0)
+        if program.late_write:
+            target = inputs[ARGUMENTS.split(", ").index(program.late_write)]
+            (target.data if unseen else target.detach()).mul_(-0.5).add_(0.25)
         gradients = torch.autograd.grad(total, leaves, materialize_grads=True)
     flat = pytree.tree_leaves((outputs, gradients, inputs))
     return [[t.a, t.b] if isinstance(t, TwoTensor) else t for t in flat]
 
 
+def sharing(results):
+    """The pairs of results whose memory is one."""
+    plain = [(i, t) for i, t in enumerate(results) if type(t) is torch.Tensor]
+    pairs = itertools.combinations(plain, 2)
+    return {(i, j) for (i, a), (j, b) in pairs if a.untyped_storage() is b.untyped_storage()}
+
+
 def assert_as_eager(program, found, expected):
+    assert sharing(found) <= sharing(expected)
     tolerance = 3e-2 if "bfloat16" in program.source else 2e-4
     for actual, wanted in zip(found, expected, strict=True):
         if isinstance(actual, list) != isinstance(wanted, list):  # a gradient of zeros may be plain
@@ -48,15 +64,44 @@ def assert_as_eager(program, found, expected):
         torch.testing.assert_close(actual, wanted, rtol=0, atol=tolerance * max(scale, 0.1))
 
 
+def check(program, compile_, **kwargs):
+    """Where eager refuses the late write, so may we. Else the gradients are the forward's."""
+    torch.compiler.reset()
+    compiled = compile_(program.function(), dynamic=program.dynamic, **kwargs)
+    try:
+        expected = outcome(program, program.function())
+    except RuntimeError:
+        try:
+            found = outcome(program, compiled)
+        except RuntimeError as error:
+            assert "modified by an inplace operation" in str(error)
+            return
+        unwritten = outcome(dataclasses.replace(program, late_write=None), program.function())
+        gradients = slice(-len(make_inputs()) - 6, -len(make_inputs()))
+        assert_as_eager(program, found[gradients], unwritten[gradients])
+        return
+    assert_as_eager(program, outcome(program, compiled), expected)
+    if program.late_write:
+        assert_as_eager(program, outcome(program, compiled, unseen=True), expected)
+
+
+def options_of(program):
+    return OPTIONS | {k: v for extra in program.extras for k, v in EXTRAS[extra].items()}
+
+
+def is_valid(program):
+    """Not if it writes to something that autograd has saved, for one."""
+    try:
+        outcome(dataclasses.replace(program, late_write=None), program.function())
+    except RuntimeError:
+        return False
+    return True
+
+
 @pytest.mark.gpu
 @pytest.mark.timeout(0)
-def test_a_random_program_matches_eager(compile_all):
+def test_a_random_program_matches_eager(compile_all, request):
     seen = collections.Counter()
-
-    def check(program, expected, compile_, **kwargs):
-        torch.compiler.reset()
-        compiled = compile_(program.function(), dynamic=program.dynamic, **kwargs)
-        assert_as_eager(program, outcome(program, compiled), expected)
 
     @seed(int(os.environ.get("FXGRAFT_SEED", "0")))
     @settings(
@@ -68,25 +113,18 @@ def test_a_random_program_matches_eager(compile_all):
     )
     @given(programs())
     def run(program):
-        try:
-            expected = outcome(program, program.function())
-        except RuntimeError:  # such as a write to something that autograd has saved
+        if not is_valid(program):
             reject()
-        try:
-            with fxgraft.record() as report:
-                check(program, expected, compile_all, options=OPTIONS)
-        except Exception:
+        with fxgraft.record() as report:
+            check(program, compile_all, options=options_of(program))
+        acted = {r.plugin for r in report.remarks if r.status == "applied"}
+        seen.update(["programs", *acted])
+        if request.config.getoption("thorough") and ("shields" in acted or program.late_write):
             try:
-                check(program, expected, torch.compile)
-            except Exception as error:
-                print(f"Inductor fails too: {str(error)[:200]}{program}")
-                seen["wrong under Inductor too"] += 1
-                reject()
-            raise
-        seen["programs"] += 1
-        seen.update({r.plugin for r in report.remarks if r.status == "applied"})
+                check(program, torch.compile)
+            except Exception:
+                seen["wrong under Inductor"] += 1
 
     run()
     print(dict(seen))
-    assert seen["wrong under Inductor too"] <= COUNT / 5
-    assert {"chunking", "patterns", "subclass"} <= set(seen)
+    assert {"budget", "chunking", "patterns", "shields", "subclass"} <= set(seen)
