@@ -8,13 +8,17 @@ from __future__ import annotations
 import argparse
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxgraft.inductor import onednn
 from fxgraft.measure import MIB, best_times, peak_memory
+from fxgraft_chunking.runtime import matmuls
 
 
 @dataclass
@@ -83,9 +87,9 @@ def autocast() -> Workload:
     return Workload(lambda *args: fn(*args), inputs, list(inputs[:2]))
 
 
-def bf16() -> Workload:
+def bf16(rows: int = 4096, vocabulary: int = 32768) -> Workload:
     """The same with bf16 weights, and logits upcast for the loss."""
-    x, weight, labels = _head(4096, 256, 32768)
+    x, weight, labels = _head(rows, 256, vocabulary)
     leaves = [t.detach().bfloat16().requires_grad_() for t in (x, weight)]
     return Workload(_upcast_cross_entropy, (*leaves, labels), leaves)
 
@@ -181,13 +185,45 @@ def scaling(rounds: int, device: str) -> None:
         )
 
 
+def _by_path(path: str, step: Callable[[], object]) -> Callable[[], object]:
+    """``step``, with each matmul of its loop on this path instead of the measured one."""
+    return mock.patch.object(matmuls, "fastest", lambda kind, ways: path)(step)
+
+
+def paths(rounds: int, device: str) -> None:
+    """Heads of 4096 x 256 x 32768, and the dense one on each of the CPU's matmul paths."""
+    heads = {"dense": linear(), "60% ignored": ignored()}
+    if device != "cpu" or onednn.is_native(torch.bfloat16):
+        heads["pure bf16"] = bf16()
+    else:  # Inductor's step would take over a minute
+        heads["pure bf16, 1024 x 8192"] = bf16(1024, 8192)
+    print(f"  {'':24}{'':18}{'peak MiB':>9}{'seconds':>9}{'ratio':>7}")
+    for name, head in heads.items():
+        torch.compiler.reset()
+        ours = torch.compile(head.fn, backend="fxgraft", options={"on_error": "raise"})
+        steps: dict[str, Callable[[], object]] = {
+            "inductor": partial(head.step, torch.compile(head.fn)),
+            "fxgraft": partial(head.step, ours),
+        }
+        for step in steps.values():
+            step()
+        if name == "dense" and device == "cpu":
+            steps |= {f"  all by {p}": _by_path(p, steps["fxgraft"]) for p in ("torch", "onednn")}
+        peaks = {label: peak_memory(step, device) for label, step in steps.items()}
+        times = best_times(steps, rounds if name == "dense" else min(rounds, 3), device)
+        for label, time in times.items():
+            ratio = time / times["inductor"]
+            print(f"  {name:24}{label:18}{peaks[label] / MIB:9.1f}{time:9.3f}{ratio:7.2f}")
+
+
+SERIES = {"scaling": scaling, "paths": paths}
 WORKLOADS = {
     f.__name__: f for f in (linear, ignored, autocast, bf16, dpo, distilgpt2, distilgpt2_logits)
 }
 
 
 def main() -> None:
-    names = [*WORKLOADS, "scaling"]
+    names = [*WORKLOADS, *SERIES]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(names))
     parser.add_argument("--rounds", type=int, default=5)
@@ -202,9 +238,9 @@ def main() -> None:
     for name in args.workloads or names:
         torch.manual_seed(0)
         torch.compiler.reset()
-        print(f"\n{WORKLOADS.get(name, scaling).__doc__}")
-        if name == "scaling":
-            scaling(args.rounds, args.device)
+        print(f"\n{(WORKLOADS | SERIES)[name].__doc__}")
+        if name in SERIES:
+            SERIES[name](args.rounds, args.device)
         else:
             compare(WORKLOADS[name](), args.rounds, args.device, not args.no_peers)
 

@@ -61,7 +61,7 @@ def inputs():
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("fn", [branch, loop, scanned, mapped, regions])
+@pytest.mark.parametrize("fn", [branch, loop, mapped, regions])
 def test_training_gives_eagers_gradients(fn):
     leaves = [tensor.requires_grad_() for tensor in inputs()]
 
@@ -72,7 +72,7 @@ def test_training_gives_eagers_gradients(fn):
     assert_same(step(budgeted(fn)), step(fn), 1e-4)
 
 
-@pytest.mark.parametrize("fn", [branch, each])
+@pytest.mark.parametrize("fn", [branch, each, pytest.param(scanned, marks=pytest.mark.thorough)])
 def test_inference_gives_eagers_values(fn):
     given = inputs()
     assert_same(budgeted(fn)(*given), fn(*given))

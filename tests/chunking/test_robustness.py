@@ -31,8 +31,10 @@ def interpreted(fn, strategy="auto", **options):
 
 
 @pytest.fixture
-def new_kernels(monkeypatch):
-    monkeypatch.setattr(variants, "_variants", {})
+def new_kernels():
+    variants._variants_of.cache_clear()
+    yield
+    variants._variants_of.cache_clear()
 
 
 def shifted_sum(z, y):

@@ -21,11 +21,13 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from fxgraft.inductor.eager import inside_compile
+from fxgraft.inductor.timing import fastest
 from fxgraft.inductor.write_order import writes_kept_in_order
 
-__all__ = ["RowKernel", "has_cpp_wrapper"]
+__all__ = ["RowKernel", "fastest", "has_cpp_wrapper"]
 
 _CONFIG = {"triton.cudagraphs": False, "freezing": False, "cpp_wrapper": False}
+_MOST_ROW_COUNTS, _MOST_VARIANTS = 64, 16
 _user_options: ContextVar[Mapping[str, Any]] = ContextVar("fxgraft_inductor_options")
 _Variant = tuple[Callable[[int], bool], Callable[..., Any]]
 """Whether a compiled function serves a row count, and that function."""
@@ -94,15 +96,25 @@ class RowKernel:
         if inside_compile.get():
             return self._fn
         rows = blocks[0].shape[0]
-        if rows not in self._by_rows:
+        if (compiled := self._by_rows.get(rows)) is None:
             with compile_lock:
-                compiled = next((run for fits, run in self._variants if fits(rows)), None)
-                if compiled is None:
-                    with _outside_any_op(), _marked_as_compiling(), writes_kept_in_order():
-                        self._variants.append(self._compile(blocks, fixed))
-                    compiled = self._variants[-1][1]
+                compiled = self._find_or_compile(blocks, fixed)
+                if len(self._by_rows) >= _MOST_ROW_COUNTS:
+                    del self._by_rows[next(iter(self._by_rows))]
                 self._by_rows[rows] = compiled
-        return self._by_rows[rows]
+        return compiled
+
+    def _find_or_compile(
+        self, blocks: Sequence[torch.Tensor], fixed: Sequence[torch.Tensor]
+    ) -> Callable[..., Any]:
+        for fits, compiled in self._variants:
+            if fits(blocks[0].shape[0]):
+                return compiled
+        if len(self._variants) >= _MOST_VARIANTS:
+            return self._fn  # it fixes its row count, and would compile anew for ever
+        with _outside_any_op(), _marked_as_compiling(), writes_kept_in_order():
+            self._variants.append(self._compile(blocks, fixed))
+        return self._variants[-1][1]
 
     def _compile(self, blocks: Sequence[torch.Tensor], fixed: Sequence[torch.Tensor]) -> _Variant:
         from torch._inductor import config

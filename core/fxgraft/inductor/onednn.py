@@ -6,26 +6,22 @@ import functools
 
 import torch
 
+from fxgraft.inductor.timing import fastest
+
 __all__ = ["is_native", "matmul", "outruns_blas"]
 
 
 def outruns_blas() -> bool:
-    """MKL leaves AVX-512 unused on AMD processors, where oneDNN is about twice as fast.
+    """Whether ``matmul`` is clearly faster here than ``torch.mm``, on operands that fit in cache.
 
-    The choice goes by the processor and not by a timing, so that results repeat.
+    MKL leaves AVX-512 unused on some AMD processors. To time your own shapes, use ``fastest``.
     """
-    return bool(torch.backends.mkldnn.enabled) and _is_mkl_on_amd()
-
-
-@functools.cache
-def _is_mkl_on_amd() -> bool:
-    cpu: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
-    return (
-        "AMD" in str(cpu.get("cpu_name"))
-        and torch.backends.cpu.get_cpu_capability() == "AVX512"
-        and torch.backends.mkl.is_available()
-        and torch.backends.mkldnn.is_available()
-    )
+    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
+        return False
+    square = functools.cache(lambda: torch.ones(512, 512, dtype=torch.float32, device="cpu"))
+    ways = {"torch": lambda: square() @ square(), "onednn": lambda: matmul(square(), square())}
+    with torch.utils._python_dispatch._disable_current_modes(), torch._C._DisableAutocast():
+        return fastest("square fp32 matmul", ways) == "onednn"
 
 
 @functools.cache

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fxgraft_chunking.runtime.joins import join
-from fxgraft_chunking.runtime.matmuls import write_product
+from fxgraft_chunking.runtime.matmuls import Matmul
 from fxgraft_chunking.runtime.program import Program, Result, loads, run_step
 from fxgraft_chunking.runtime.rounding import Accumulator, round_into
 from fxgraft_chunking.runtime.stages import ALIGNMENT
@@ -140,6 +140,9 @@ class _Run:
             )[:, : stages.width(step)]
             for step in stages.buffers
         }
+        self._matmuls = {head: Matmul() for head in stages.heads}
+        tails = (s for s in program.results if s.step in stages.tails and not s.is_residual)
+        self._matmuls |= {spec.step: Matmul(spec.exact) for spec in tails}
         self._strip = stages.strip_rows() or most_rows
 
     def chunk(self, chunk: Chunk, values: dict[int, Tensor], is_first: bool) -> None:
@@ -153,8 +156,8 @@ class _Run:
         buffers |= {spec.step: out for spec, out in results if spec.step in stages.in_place}
         for head in stages.heads:
             *bias, left, right = self._operands(head, values)
-            values[head] = buffers[head].copy_(bias[0]) if bias else buffers[head]
-            write_product(buffers[head], left, right, add=bool(bias))
+            values[head] = buffers[head]
+            self._matmuls[head].write(buffers[head], left, right, *bias)
 
         self._run_kernel(results, values, buffers, is_first)
         residuals = _residuals(results)
@@ -202,17 +205,17 @@ class _Run:
         values: dict[int, Tensor],
         is_first: bool,
     ) -> None:
-        left, right = self._operands(spec.step, values)
+        matmul, (left, right) = self._matmuls[spec.step], self._operands(spec.step, values)
         if spec.join == "rows" and residual is not None:
             product = torch.empty_like(out, dtype=torch.float32)
-            write_product(product, left, right, exact=spec.exact)
+            matmul.write(product, left, right)
             round_into([product], out, residual, self._stages.on_cpu)
         elif spec.join == "rows":
-            write_product(out, left, right, exact=spec.exact)
+            matmul.write(out, left, right)
         elif spec.step in self._accumulators:
-            self._accumulators[spec.step].write(left.T, right, not is_first, spec.exact)
+            self._accumulators[spec.step].accumulate(matmul, left.T, right, is_first)
         else:
-            write_product(out, left.T, right, add=not is_first, exact=spec.exact)
+            matmul.accumulate(out, left.T, right, is_first)
 
     def _operands(self, step: int, values: dict[int, Tensor]) -> list[Tensor]:
         for read in self._steps[step].reads():

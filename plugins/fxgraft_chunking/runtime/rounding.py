@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from fxgraft.inductor.kernels import RowKernel
-from fxgraft_chunking.runtime.matmuls import write_product
+from fxgraft_chunking.runtime.matmuls import Matmul
 from fxgraft_chunking.runtime.stages import ALIGNMENT
 from fxgraft_chunking.runtime.variants import source_hash
 
@@ -37,9 +37,9 @@ class Accumulator:
         first = result.view(torch.float32)
         self._halves = first, torch.empty_like(first)
 
-    def write(self, left: Tensor, right: Tensor, add: bool, exact: bool) -> None:
+    def accumulate(self, matmul: Matmul, left: Tensor, right: Tensor, is_first: bool) -> None:
         for half, columns in zip(self._halves, right.chunk(2, 1)):
-            write_product(half, left, columns, add=add, exact=exact)
+            matmul.accumulate(half, left, columns, is_first)
 
     def finish(self, on_cpu: bool) -> None:
         if self._residual is not None:
@@ -84,7 +84,7 @@ def _residual(exact: Tensor) -> Tensor:
     return (steps + RESIDUAL_ZERO).clamp(0, 2**RESIDUAL_BITS - 1)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=64)
 def _kernel(dtype: torch.dtype, with_residual: bool, *layout: object) -> RowKernel:
     key = f"round {source_hash()} {dtype} {with_residual}"
     return RowKernel.cached(functools.partial(_rounded, dtype, with_residual), key)

@@ -24,6 +24,7 @@ _STRIP_ELEMENTS, _FEWEST_STRIP_ROWS = 1 << 18, 8
 ALIGNMENT = 16
 """On a GPU, chunks start at a multiple of this many rows, and rows at as many elements."""
 _PADDED_TO, _LEAST_PADDED = 64, 256
+_CACHE_LINE, _CONFLICTING_BYTES = 64, 1024
 
 
 class Stages:
@@ -69,7 +70,7 @@ class Stages:
             for r in results
             if r.step in self.heads
             and r.dtype == self.examples[r.step].dtype
-            and self.stride(r.step) == self.width(r.step)
+            and (self.on_cpu or self.stride(r.step) == self.width(r.step))
         ]
         """Logits that are returned. Their matmul writes straight into the result."""
         done = {*self.tails, *self.column_sums, *self.in_place}
@@ -106,10 +107,17 @@ class Stages:
         return self.examples[step].numel() // self.rows
 
     def stride(self, step: int) -> int:
-        """The distance between a buffer's rows. A GPU's fast matmuls need each row aligned."""
+        """The distance between a buffer's rows. A GPU's fast matmuls need each row aligned.
+
+        On a CPU, rows that lie a large power of two apart compete for the same few sets of the
+        cache, which slows a matmul by a tenth or more. One more cache line spreads them out.
+        """
         example, width = self.examples[step], self.width(step)
-        if self.on_cpu or len(example) != self.rows or width < _LEAST_PADDED:
+        if len(example) != self.rows or width < _LEAST_PADDED:
             return width
+        if self.on_cpu:
+            conflicts = width * example.element_size() % _CONFLICTING_BYTES == 0
+            return width + conflicts * _CACHE_LINE // example.element_size()
         return width if width % ALIGNMENT == 0 else width + -width % _PADDED_TO
 
     def row_bytes(self) -> int:
@@ -164,7 +172,9 @@ class Stages:
         return self.store(self.compute(*tensors), *tensors)
 
     def _propagate(self, inputs: Mapping[int, Tensor]) -> dict[int, Tensor]:
-        with FakeTensorMode():
+        mode = FakeTensorMode()
+        mode.cache_enabled = False  # all modes share one cache, which keeps every size for ever
+        with mode:
             values = {
                 i: torch.empty(t.shape, dtype=t.dtype, device=t.device) for i, t in inputs.items()
             }

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,7 +19,7 @@ from fxgraft_chunking.runtime.stages import Stages
 
 MAX_VARIANTS = 8
 """A contrastive loss has a new width with each batch size. Stop compiling after this many."""
-_variants: dict[str, dict[Any, Variant]] = {}
+_MOST_UNFUSED, _MOST_PROGRAMS = 8, 256
 
 
 class Variant:
@@ -58,19 +59,42 @@ def variant_for(text: str, inputs: Mapping[int, Tensor], sizes: Sequence[int]) -
         )
         for i, t in inputs.items()
     ]
-    key, known = (*layouts, *sizes), _variants.setdefault(text, {})
-    if key not in known:
-        if len(known) == MAX_VARIANTS:
+    return _variants_of(text).get((*layouts, *sizes), inputs, sizes)
+
+
+class _Variants:
+    """One program's. Those with a kernel stay. Of the others, which cost little, the latest do."""
+
+    def __init__(self, text: str) -> None:
+        self._text, self._lock = text, threading.Lock()
+        self._compiled: dict[Hashable, Variant] = {}
+        self._unfused: dict[Hashable, Variant] = {}
+
+    def get(self, key: Hashable, inputs: Mapping[int, Tensor], sizes: Sequence[int]) -> Variant:
+        with self._lock:
+            if known := self._compiled.get(key) or self._unfused.get(key):
+                return known
+            is_compiled = len(self._compiled) < MAX_VARIANTS
+            if not is_compiled:
+                self._make_room()
+            program, cache_key = loads(self._text), f"{source_hash()} {self._text} {key}"
+            stages = Stages(program, inputs, sizes)
+            variant = Variant(stages, cache_key, program.settings, is_compiled)
+            (self._compiled if is_compiled else self._unfused)[key] = variant
+            return variant
+
+    def _make_room(self) -> None:
+        if not self._unfused:
             _report(
                 "declined",
                 f"a chunked loss has compiled its kernel for {MAX_VARIANTS} sets of sizes other "
                 "than the rows, and runs unfused for any more. Pad those sizes to fewer values",
             )
-        stages, cache_key = Stages(program, inputs, sizes), f"{source_hash()} {text} {key}"
-        known[key] = Variant(
-            stages, cache_key, program.settings, compiled=len(known) < MAX_VARIANTS
-        )
-    return known[key]
+        elif len(self._unfused) == _MOST_UNFUSED:
+            del self._unfused[next(iter(self._unfused))]
+
+
+_variants_of = functools.lru_cache(maxsize=_MOST_PROGRAMS)(_Variants)
 
 
 @functools.cache
