@@ -52,7 +52,8 @@ def plan_deferral(region: Region, loops: list[Loop], ctx: fxgraft.Context) -> De
 
     # Take the earliest scalar that will do. Then what follows it, such as a division by the number
     # of labels, is computed exactly as eager computes it.
-    for factor in waiting:
+    # In a whole step the forward's totals wait too, and the gradient need not be linear in those.
+    for factor in waiting if ctx.phase == "joint" else filter(is_backward, waiting):
         is_scalar = is_tensor(factor) and numel(factor) == 1
         if is_scalar and value(factor).dtype.is_floating_point and factor not in region.members:
             early = phases(region, given={factor, *zeros})

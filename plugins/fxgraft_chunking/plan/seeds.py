@@ -112,10 +112,16 @@ def _spread(seed: Node) -> tuple[set[Node], set[Node]]:
 def ends_in_loss(seed: Node, is_whole_step: bool) -> bool:
     """Whether the forward reduces this result to something small, with no heavy op on the way."""
     large, small = _spread(seed)
+    if is_whole_step and not _returned(seed, large) and _is_read_by_backward(large):
+        return True  # its loss was computed earlier, and it is made again for the gradient alone
     summaries = closure(
         small, lambda n: () if is_backward(n) else (u for u in n.users if u not in large)
     )
     return any(node.op == "output" or (is_whole_step and is_backward(node)) for node in summaries)
+
+
+def _is_read_by_backward(nodes: set[Node]) -> bool:
+    return any(is_backward(user) for node in nodes for user in node.users)
 
 
 def returned_bytes(seed: Node) -> int:
