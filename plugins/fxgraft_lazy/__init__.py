@@ -1,8 +1,9 @@
 """The ``lazy`` built-in: returns logits that work as a tensor and are never stored.
 
-``heads`` takes the last matmul out of a graph. Its result is a ``LazyTensor``, which writes what is
-done to it on a ``tape``. When a small result is needed, ``results`` has the tape compiled, so that
-chunking applies. When the logits themselves are needed, it runs the tape in eager mode.
+``heads`` takes the last matmul out of a graph. Its result is a ``LazyTensor``, which sits below
+autograd: autograd builds eager's graph, and ``recording`` writes down the ATen ops of the forward
+and of the backward in place of running them. When a small result or a gradient is needed,
+``results`` has the record compiled, so that chunking applies.
 """
 
 from __future__ import annotations

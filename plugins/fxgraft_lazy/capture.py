@@ -13,12 +13,16 @@ from torch._ops import HigherOrderOperator
 from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
 
-from fxgraft_lazy import calls
-from fxgraft_lazy.handles import Handle
-from fxgraft_lazy.results import compute, store
+from fxgraft_lazy import calls, internals
+from fxgraft_lazy.handles import Handle, plain
+from fxgraft_lazy.record import instances, replaced
+from fxgraft_lazy.results import compute
 
 _HEAVY = re.compile(r"(bi)?linear|matmul|(b?add|b|addb|baddb)?mm|conv.*d|.*attention|einsum")
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+past_overrides = torch._C.DisableTorchFunction
+"""Modes go off too. They have had their turn, and under one Dynamo would call us without end."""
 
 
 @torch.compiler.assume_constant_result
@@ -47,21 +51,18 @@ def is_metadata(function: Any) -> bool:
 
 
 class Stored:
-    """The attribute that holds the computed tensor. Dynamo reads it anew before each call.
-
-    The handle must keep its class, since the guards check that too.
-    """
+    """The attribute that holds the computed tensor. Dynamo reads it anew before each call."""
 
     def __get__(self, handle: Any, owner: type) -> Any:
-        if handle is not None and handle._plain is None:
-            _store_for_graph(handle)
-        return self if handle is None else handle._plain
+        return self if handle is None else _store_for_graph(handle)
 
 
 @torch.compiler.disable
-def _store_for_graph(handle: Handle) -> None:
-    with torch._guards.tracing(None), torch.utils._python_dispatch._disable_current_modes():
-        store(handle._tape, "a graph of another backend, with fullgraph=True", swap=False)
+def _store_for_graph(handle: Handle) -> torch.Tensor:
+    with torch._guards.tracing(None), torch._guards.compile_context(None):
+        compute([handle], "a graph of another backend, with fullgraph=True")
+        with torch.utils._python_dispatch._disable_current_modes():
+            return plain(handle)
 
 
 def stored(kind: type[Any], arguments: Any) -> Any:
@@ -69,19 +70,19 @@ def stored(kind: type[Any], arguments: Any) -> Any:
 
 
 def run_graph(gm: GraphModule, compile_it: Callable[[], Any]) -> Callable[..., Any]:
-    """A loss runs call by call, and so lands on the tape, to be compiled with its matmul."""
+    """A loss runs call by call, and so lands in the record, to be compiled with its matmul."""
     if (obstacle := _obstacle(gm)) is None:
 
         def record(*args: Any) -> Any:
-            with torch._C._EnableTorchFunction():  # Dynamo turns it off around a graph
+            with internals.with_overrides():  # Dynamo turns it off around a graph
                 return gm.forward(*args)
 
         return record
     compiled = compile_it()
 
     def run(*args: Any) -> Any:
-        compute([arg for arg in args if isinstance(arg, Handle)], obstacle)
-        return compiled(*(arg._plain if isinstance(arg, Handle) else arg for arg in args))
+        compute(instances(Handle, args), obstacle)
+        return compiled(*replaced(Handle, plain, args))
 
     return run
 
@@ -98,11 +99,6 @@ def _obstacle(gm: GraphModule) -> str | None:
         if issubclass(kind, torch.Tensor) and not (kind in _PLAIN or issubclass(kind, Handle)):
             return f"a graph that also takes a {kind.__name__}"  # whose overrides are inlined
     return None
-
-
-def is_inspecting() -> bool:
-    """Whether a compiler is looking at the tensor, and not the program using it."""
-    return torch._guards.CompileContext.try_get() is not None
 
 
 def only_inline(method: Any) -> None:

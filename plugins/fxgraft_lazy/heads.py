@@ -11,9 +11,8 @@ from torch.fx import GraphModule, Node, map_arg
 
 import fxgraft
 from fxgraft import graph
-from fxgraft_lazy.tape import SHRINK, instances, replaced
-from fxgraft_lazy.tensor import LazyTensor, start
-from fxgraft_lazy.tracing import Unrecordable
+from fxgraft_lazy.record import SHRINK, Unrecordable, replaced
+from fxgraft_lazy.tensor import start
 
 aten = torch.ops.aten
 _MATMULS = {aten.linear: 0, aten.matmul: 0, aten.mm: 0, aten.addmm: 1}
@@ -97,8 +96,6 @@ def _build(
 
 def _is_worth_it(matmul: Any, args: Sequence[Any], least: int) -> bool:
     """At the sizes of this call. One new token's logits are smaller than a copy of the weights."""
-    if instances(LazyTensor, args):
-        return False
     position = _MATMULS[matmul.overloadpacket]
     hidden, weight = args[position : position + 2]
     depth = max(hidden.shape[-1], 1)

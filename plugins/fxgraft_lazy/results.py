@@ -1,4 +1,4 @@
-"""Computes what is pending on a tape: its small results in one compiled pass, or all of it."""
+"""Computes pending tensors: small results and gradients in one compiled pass, or else all."""
 
 from __future__ import annotations
 
@@ -11,116 +11,149 @@ from collections.abc import Iterable, Sequence
 import torch
 
 import fxgraft
-from fxgraft_lazy.handles import Handle, become, forward_to
-from fxgraft_lazy.program import Program
-from fxgraft_lazy.tape import Entry, Tape, Value, needed
+from fxgraft_lazy import internals, program
+from fxgraft_lazy.handles import Handle, Memory, lock, memory_of
+from fxgraft_lazy.record import SHRINK, Entry, Head, Value, is_small, largest, needed, replaced
 
 _NOT_THE_USERS = tuple(os.path.dirname(module) + os.sep for module in (torch.__file__, __file__))
 
 
 class _Unread(threading.local):
     def __init__(self) -> None:
-        self.tapes: weakref.WeakSet[Tape] = weakref.WeakSet()
+        self.heads: weakref.WeakSet[Head] = weakref.WeakSet()
 
 
 unread = _Unread()
-"""The tapes that may have small results pending. Each holds a copy of the weights until then."""
+"""The heads that may have small results pending. Each holds a copy of the weights until then."""
 
 
-def compute(
-    handles: Iterable[Handle], use: str, *, for_backward: bool = False, is_taken: bool = False
-) -> None:
-    """Make plain tensors of these. ``use`` names the op that needs them."""
-    for handle in handles:
-        if isinstance(handle, Handle) and handle._plain is None:
-            if is_taken or handle._tape.is_large(handle._value):
-                store(handle._tape, use, is_taken=is_taken)
+def compute(handles: Iterable[Handle], use: str) -> None:
+    """Give these tensors their values. ``use`` names what needs them."""
+    with lock:
+        # The largest first. If that stores everything, the small ones need no pass of their own.
+        for handle in sorted(handles, key=_size, reverse=True):
+            if (memory := memory_of(handle)) is None:
+                continue
+            if not memory.last.is_heavy:
+                _replay([memory])
+            elif memory.is_awaited or is_small(memory.base.fake, memory.heads):
+                _run_pass([memory, *filter(_is_due, _heavy(memory.heads))])
             else:
-                compute_small(handle._tape, for_backward=for_backward)
+                store(memory.heads, use)
 
 
-def compute_small(tape: Tape, *, for_backward: bool = False) -> None:
-    """All the small results that the program still holds share one pass over the chunks."""
-    unread.tapes.discard(tape)
-    live = [(handle, value) for handle, value in tape.live() if not tape.is_large(value)]
-    if not live:
-        return
-    wanted = list(dict.fromkeys(value for _, value in live))
-    tail = _tail(needed(tape.entries, wanted), wanted)
-    in_tail = {value for entry in tail for value in entry.outputs}
-    compiled = [value for value in wanted if value not in in_tail]
-    # No backward may ever follow a read, so gradients are not computed ahead of one.
-    options = tape.options if for_backward else {"chunking.strategy": "recompute", **tape.options}
+def _size(handle: Handle) -> int:
+    memory = memory_of(handle)
+    return 0 if memory is None else memory.base.fake.numel()
+
+
+def compute_unread() -> None:
+    """Compute the small results of earlier steps, so that they let go of their weights."""
+    with lock:
+        while unread.heads:
+            heads = frozenset([unread.heads.pop()])
+            memories = _heavy(heads)
+            due = list(filter(_is_due, memories))
+            # A few rows that the program has kept are small too, unless they add up.
+            rows = [m for m in memories if m not in due and is_small(m.base.fake, heads)]
+            count = sum(memory.base.fake.numel() for memory in rows)
+            if 2 * SHRINK * count <= largest(heads).logits.numel():
+                due += rows
+            if due:
+                _run_pass(due)
+
+
+def _heavy(heads: Iterable[Head]) -> list[Memory]:
+    return [memory for head in heads for memory in head.pending if memory.last.is_heavy]
+
+
+def _is_due(memory: Memory) -> bool:
+    """Whether it joins any pass. Wide values do not, or all that autograd saved would be stored."""
+    is_summary = not memory.base.is_wide and is_small(memory.base.fake, memory.heads)
+    return is_summary or memory.is_awaited
+
+
+def _run_pass(memories: Sequence[Memory]) -> None:
+    memories = _in_order(memories)
+    heads = frozenset().union(*(memory.heads for memory in memories))
+    entries = needed(memory.last for memory in memories)
     try:
-        results = Program(needed(tape.entries, compiled), compiled).run({}, options)
-    except torch._dynamo.exc.TorchDynamoException as error:
-        if isinstance(getattr(error, "inner_exception", None), fxgraft.FxgraftError):
-            raise
-        store(tape, f"a record that cannot be compiled ({type(error).__name__})")
-        return
-    results = Program(tail, wanted).run(results) if tail else results
-    tape.handles = [pair for pair in tape.handles if tape.is_large(pair[1])]
-    for (handle, value), plain in zip(live, _distinct(results[value] for _, value in live)):
-        become(handle, plain)
-        tape.computed.append((weakref.ref(handle), value, handle._version))
+        with internals.plain_torch():
+            tensors = program.run(entries, [m.base for m in memories], largest(heads).options)
+    except program.NotCompiled as error:
+        store(heads, f"a record that cannot be compiled ({error})")
+    else:
+        _fill(memories, tensors, entries)
 
 
-def _tail(entries: Sequence[Entry], wanted: Sequence[Value]) -> list[Entry]:
-    """The entries that need nothing but wanted results, such as ``loss / steps``.
-
-    They run in eager mode. Compiled, two losses would come out where there is one, and chunking
-    would pay a fourth matmul for that.
-    """
-    written = {storage for entry in entries for storage in entry.written}
-    known: set[Value] = set()
-    tail = []
-    for entry in entries:
-        pending = {value for value in entry.inputs if value.snapshot is None}
-        is_read_only = written.isdisjoint(v.storage for v in (*entry.inputs, *entry.outputs))
-        if pending and pending <= known and is_read_only:
-            tail.append(entry)
-            known.update(entry.outputs)
-        known.update(value for value in entry.outputs if value in wanted)
-    return tail
-
-
-def store(
-    tape: Tape, use: str, *, is_taken: bool = False, is_watched: bool = False, swap: bool = True
-) -> None:
-    """Run the whole tape in eager mode, after which none of its tensors is lazy.
-
-    ``is_watched``: the gradient of one is asked for, so small results that were computed past it
-    are made again. Without ``swap`` the tensors keep their class, and forward to the plain ones.
-    """
-    live = tape.live()
-    if is_watched:
-        earlier = ((reference(), value, version) for reference, value, version in tape.computed)
-        live += [
-            (t, value) for t, value, version in earlier if t is not None and t._version == version
-        ]
-    wanted = list(dict.fromkeys(value for _, value in live))
-    results = Program(needed(tape.entries, wanted), wanted).run({})
-    tape.handles, tape.computed = [], []
-    for (handle, _), plain in zip(live, _distinct(results[value] for _, value in live)):
-        if swap:
-            become(handle, plain, is_taken=is_taken)
-        else:
-            forward_to(handle, plain)
+def store(heads: frozenset[Head], use: str) -> None:
+    """Compute whatever descends from these heads as eager mode does, and say so."""
+    memories: set[Memory] = set()
+    found, waiting = set(heads), list(heads)
+    while waiting:
+        for memory in waiting.pop().pending:
+            memories.add(memory)
+            waiting += memory.heads - found
+            found |= memory.heads
+    _replay(_in_order(memories), is_last=True)
+    for head in found:
+        head.is_stored = True
     frames = (
         f for f in reversed(traceback.extract_stack()) if not f.filename.startswith(_NOT_THE_USERS)
     )
     source = next((f"{frame.filename}:{frame.lineno}" for frame in frames), "")
-    shape, size = list(tape.logits.shape), tape.logits.nbytes
-    message = f"computed the logits {list(shape)} of {size / 2**20:.1f} MiB whole, for {use}"
+    logits = largest(heads).logits
+    shape, size = list(logits.shape), logits.nbytes
+    message = f"computed the logits {shape} of {size / 2**20:.1f} MiB whole, for {use}"
     data = {"op": use, "bytes": size}
     fxgraft.Remark("lazy", "declined", message, source, stage="run", data=data).publish()
 
 
-def _distinct(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    """Each handle takes over an object, so none may come twice."""
-    found: dict[int, torch.Tensor] = {}
-    with torch.enable_grad():
-        for tensor in tensors:
-            own = tensor.view_as(tensor) if id(tensor) in found else tensor
-            found[id(own)] = own
-    return list(found.values())
+def _in_order(memories: Iterable[Memory]) -> list[Memory]:
+    return sorted(set(memories), key=lambda memory: (memory.base.entry.serial, memory.base.index))
+
+
+def _replay(memories: Sequence[Memory], is_last: bool = False) -> None:
+    """Run entries one by one. If nothing will need them again, snapshots are used with no copy."""
+    entries, wanted = needed(memory.last for memory in memories), [m.base for m in memories]
+    last_use = {value: entry for entry in entries for value in (*entry.outputs, *entry.inputs)}
+    changed = {base for entry in entries for base in entry.written}
+    tensors: dict[Value, torch.Tensor] = {}
+    with internals.plain_torch():
+        for entry in entries:
+            if entry.snapshot is not None:
+                copy = entry.snapshot.tensor
+                tensors[Value(entry)] = copy.clone() if Value(entry) in changed else copy
+                continue
+            args, kwargs = replaced(Value, tensors.__getitem__, (entry.args, entry.kwargs))
+            results = entry.op(*args, **kwargs)
+            for value in entry.outputs:
+                result = results if isinstance(results, torch.Tensor) else results[value.index]
+                tensors[value] = _laid_out(result, value) if value.base == value else result
+            del args, kwargs, results, result
+            for value in {*entry.inputs, *entry.outputs}:
+                if last_use[value] is entry and value not in wanted:
+                    del tensors[value]
+    _fill(memories, [tensors[value] for value in wanted], () if is_last else entries)
+
+
+def _fill(
+    memories: Sequence[Memory], tensors: Sequence[torch.Tensor], entries: Sequence[Entry]
+) -> None:
+    """No two share a storage, and none shares that of a snapshot among ``entries``."""
+    with internals.plain_torch():
+        taken = {internals.address(e.snapshot.tensor) for e in entries if e.snapshot is not None}
+        for memory, tensor in zip(memories, tensors):
+            is_shared = internals.address(tensor) in taken
+            taken.add(internals.address(tensor))
+            memory.fill(_laid_out(tensor, memory.base, must_copy=is_shared))
+
+
+def _laid_out(tensor: torch.Tensor, value: Value, must_copy: bool = False) -> torch.Tensor:
+    """With the strides that were promised when it was recorded, on which its views rely."""
+    fake = value.fake
+    steps = zip(fake.shape, fake.stride(), tensor.stride())
+    is_alike = all(size == 1 or promised == step for size, promised, step in steps)
+    if is_alike and not (must_copy or tensor.storage_offset()) and tensor.dtype == fake.dtype:
+        return tensor
+    return tensor.new_empty_strided(fake.shape, fake.stride(), dtype=fake.dtype).copy_(tensor)

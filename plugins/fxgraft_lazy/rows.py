@@ -1,87 +1,298 @@
 """Picks rows of lazy logits by picking them from the matmul's operand.
 
 ``logits[mask]`` works across rows, so chunking could not follow it. ``hidden[mask] @ weight.T`` has
-the same numbers, and skips the other rows too.
+the same numbers, and skips the other rows too. The backward spreads those rows' gradient among
+rows of zeros, and its matmuls and sums leave the zeros out again. Only how a value is computed
+changes: autograd still sees the logits being indexed.
 """
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from fxgraft_lazy.recording import record
-from fxgraft_lazy.tape import Entry, Rows, Tape, Value, instances, replaced
-from fxgraft_lazy.tracing import Unrecordable
+from fxgraft_lazy import internals
+from fxgraft_lazy.handles import bare, memory_of, pending
+from fxgraft_lazy.record import Entry, Unrecordable, Value, replaced
+from fxgraft_lazy.tracing import call, named, snapshot
+
+aten = torch.ops.aten
+_COPIES = {aten.clone, aten._to_copy}
+_SOFTMAXES = {aten._softmax, aten._log_softmax}
+_SOFTMAX_GRADIENTS = {aten._softmax_backward_data, aten._log_softmax_backward_data}
+_SLICES = {aten.slice_backward: aten.slice.Tensor, aten.select_backward: aten.select.int}
+_LINEAR = {aten.mul, aten.div, aten.neg, aten.tanh_backward, aten.sigmoid_backward}
+_LINEAR |= _COPIES | _SOFTMAX_GRADIENTS
+"""A row of zeros in their first operand gives a row of zeros."""
 
 
-def picks_rows(value: Value, index: Any) -> tuple[Any, ...] | None:
-    """The index for all but the last dimension, if it has a tensor and leaves that one whole."""
-    items = list(index) if isinstance(index, tuple) else [index]
-    while items and (
-        items[-1] is ... or (isinstance(items[-1], slice) and items[-1] == slice(None))
-    ):
-        items.pop()
-    masks = [
-        item for item in items if torch.is_tensor(item) and item.dtype in (torch.bool, torch.uint8)
-    ]
-    dims = sum(item is not None for item in items) + sum(mask.dim() - 1 for mask in masks)
-    is_plain = all(isinstance(item, (int, slice, torch.Tensor)) or item is None for item in items)
-    return (
-        tuple(items)
-        if is_plain and instances(torch.Tensor, items) and dims < value.fake.dim()
-        else None
-    )
+def picked(op: internals.Op, args: Sequence[Any]) -> Value | None:
+    """The result of an op that picks whole rows of a wide value, by real indices."""
+    if op is aten.index_select.default and args[1] >= 0 and args[2].dim() == 1:
+        index = [*[None] * args[1], args[2]]
+    elif op is aten.index.Tensor:
+        index = args[1]
+    else:
+        return None
+    if not memory_of(args[0]) or not args[0]._value.is_wide or pending(index):
+        return None
+    value = args[0]._value
+    try:
+        ids = _indexed(_numbers(value.fake), replaced(torch.Tensor, bare, index))
+        with internals.plain_torch():
+            flat = ids.flatten()
+        return _reshaped(_rows(value, flat), [*ids.shape, value.fake.shape[-1]])
+    except Unrecordable:
+        return None
 
 
-def pick_rows(tape: Tape, value: Value, index: tuple[Any, ...]) -> Value:
-    """Raises Unrecordable unless every step from the matmul to ``value`` keeps rows apart."""
-    *leading, width = value.fake.shape
-    ids = torch.arange(value.fake.numel() // max(width, 1), device=value.fake.device).view(leading)[
-        index
-    ]
-    rows = _rows(tape, value, ids.flatten())
-    return record(tape, torch.Tensor.view, (rows, *ids.shape, width), {})
+def skipping_zeros(entry: Entry) -> Value | None:
+    """The result of a backward's matmul or sum over rows, if its operand has rows of zeros."""
+    if not entry.is_backward or entry.after:
+        return None
+    try:
+        if entry.op is aten.mm.default:
+            return _product(entry, 0) or _product(entry, 1)
+        return _sum(entry) if entry.op in (aten.sum.default, aten.sum.dim_IntList) else None
+    except Unrecordable:
+        return None
 
 
-def _rows(tape: Tape, value: Value, ids: torch.Tensor) -> Value:
-    """The rows of ``value`` that ``ids`` numbers, as a matrix."""
-    maker = next(e for e in tape.entries if any(v.storage is value.storage for v in e.outputs))
-    if maker.rows is Rows.MIXED or any(value.storage in entry.written for entry in tape.entries):
+# The forward
+
+
+def _rows(value: Value, ids: torch.Tensor) -> Value:
+    """The rows of ``value`` that ``ids`` numbers, as a matrix.
+
+    Raises Unrecordable unless every step from the matmul to ``value`` keeps rows apart.
+    """
+    maker, places = value.base.entry, _places(value)
+    with internals.plain_torch():
+        ids = places[ids]
+        # The backward asks for the forward's rows again, and must not repeat their matmul.
+        for known, reference in maker.picked:
+            if (entry := reference()) and torch.equal(known, ids):
+                return Value(entry)
+    if maker.after or len(maker.results) > 1:
         raise Unrecordable
-    ids = _in_rows_of(maker.result.fake, value.fake).flatten()[ids]
-    with maker.mode._replace(grad=torch.is_grad_enabled() and value.fake.requires_grad).entered():
-        if maker.rows is Rows.PRODUCT:
-            return _product(tape, maker, ids)
-        pending = [source for source in maker.inputs if source.snapshot is None]
-        if len(pending) < len(maker.inputs) and any(
-            v.fake.dim() > 1 for v in maker.inputs if v not in pending
-        ):
+    if maker.op in (aten.mm.default, aten.addmm.default):
+        *bias, hidden, weight = maker.args
+        if hidden.is_wide or any(b.fake.dim() > 1 for b in bias):
             raise Unrecordable
-        picked = {source: _rows(tape, source, ids) for source in pending}
-        if maker.rows is Rows.COPIED:
-            return picked[pending[0]]
-        args, kwargs = replaced(Value, lambda v: picked.get(v, v), (maker.args, maker.kwargs))
-        return record(tape, maker.function, args, kwargs)
+        rows = call(maker.op, *bias, _select(hidden, 0, ids), weight, **maker.kwargs)
+    else:
+        rows = _on_rows(maker, ids, {})
+    maker.picked[:] = [*(p for p in maker.picked if p[1]()), (ids, weakref.ref(rows.entry))]
+    return rows
 
 
-def _in_rows_of(base: torch.Tensor, view: torch.Tensor) -> torch.Tensor:
-    """For each row of ``view``, the number of that row in ``base``."""
+def _on_rows(entry: Entry, ids: torch.Tensor, given: dict[Value, Value]) -> Value:
+    """Repeat an op that keeps rows apart, on some rows. ``given`` has those of some inputs."""
+    shape, arguments = entry.results[0].fake.shape, _row_wise_arguments(entry)
+
+    def operand(value: Value) -> Value:
+        if value in given:
+            return given[value]
+        if value.fake.dim() <= 1 and not value.entry.is_heavy:
+            return value
+        if not value.is_wide or value.fake.shape != shape:
+            raise Unrecordable
+        return _rows(value, ids)
+
+    return call(entry.op, **replaced(Value, operand, arguments))
+
+
+def _row_wise_arguments(entry: Entry) -> dict[str, Any]:
+    if entry.op is None:
+        raise Unrecordable
+    packet, arguments = entry.op.overloadpacket, named(entry.op, entry.args, entry.kwargs)
+    if packet in _SOFTMAXES | _SOFTMAX_GRADIENTS:
+        if arguments["dim"] in (-1, entry.results[0].fake.dim() - 1):
+            return arguments | {"dim": -1}
+    elif packet in _COPIES or torch.Tag.pointwise in entry.op.tags:
+        return arguments
+    raise Unrecordable
+
+
+# The backward
+
+
+class _Parts(NamedTuple):
+    """A gradient as a sum."""
+
+    spread: list[tuple[torch.Tensor, Value]]
+    """Matrices, each with the numbers of the rows that it is added to."""
+    rest: Value | None
+    """What is added to every row, in the gradient's shape."""
+
+
+def _parts(value: Value, known: dict[Value, _Parts]) -> _Parts:
+    if value not in known:
+        known[value] = _Parts([], value)
+        if value.is_wide and value.entry.is_backward and _is_reshaped(value):
+            try:
+                spread, rest = _parts_of_result(value.base.entry, known)
+            except Unrecordable:
+                return known[value]
+            if spread:
+                known[value] = _Parts(spread, rest and _reshaped(rest, value.fake.shape))
+    return known[value]
+
+
+def _parts_of_result(entry: Entry, known: dict[Value, _Parts]) -> _Parts:
+    if entry.op is None or not entry.inputs or len(entry.results) > 1:
+        raise Unrecordable
+    packet, first, result = entry.op.overloadpacket, entry.args[0], entry.results[0].fake
+    if packet in (aten.index_put, aten.index_add):
+        return _Parts([_spread(entry)], None)
+    if entry.after or not isinstance(first, Value):
+        raise Unrecordable
+    if packet is aten.add and not entry.kwargs and len(entry.inputs) == 2:
+        if any(term.fake.shape != result.shape for term in entry.inputs):
+            raise Unrecordable
+        terms = [_parts(term, known) for term in entry.inputs]
+        spread = [part for term in terms for part in term.spread]
+        return _Parts(spread, _total([term.rest for term in terms]) if spread else None)
+    if packet not in _SLICES and (packet not in _LINEAR or first.fake.shape != result.shape):
+        raise Unrecordable
+    spread, rest = _parts(first, known)
+    if not spread:
+        raise Unrecordable
+    if packet in _SLICES:
+        _, _, dim, *bounds = entry.args
+        if dim % result.dim() == result.dim() - 1:
+            raise Unrecordable
+        numbers = _numbers(result)
+        with internals.plain_torch():
+            places = _SLICES[packet](numbers, dim % result.dim(), *bounds).flatten()
+            spread = [(places[ids], rows) for ids, rows in spread]
+    else:
+        spread = [(ids, _on_rows(entry, ids, {first: rows})) for ids, rows in spread]
+    return _Parts(spread, rest and call(entry.op, rest, *entry.args[1:], **entry.kwargs))
+
+
+def _spread(entry: Entry) -> tuple[torch.Tensor, Value]:
+    """The rows that the backward of a pick adds to zeros."""
+    given, result = named(entry.op, entry.args, entry.kwargs), entry.results[0].fake
+    if given.get("accumulate"):
+        index, rows = given["indices"], given["values"]
+    elif "source" in given and given["dim"] >= 0 and given.get("alpha", 1) == 1:
+        index, rows = [*[None] * given["dim"], given["index"]], given["source"]
+    else:
+        raise Unrecordable
+    is_zeros = given["self"].entry.op in (aten.new_zeros.default, aten.zeros.default)
+    if entry.after or not is_zeros:
+        raise Unrecordable
+    ids = _indexed(_numbers(result), replaced(Value, _real, index))
+    if rows.fake.shape != (*ids.shape, result.shape[-1]):
+        raise Unrecordable
+    with internals.plain_torch():
+        ids = ids.flatten()
+    return ids, _reshaped(rows, [len(ids), result.shape[-1]])
+
+
+def _product(entry: Entry, side: int) -> Value | None:
+    """``side`` is the operand that may be a gradient with rows of zeros, or its transpose."""
+    operand, other = entry.args[side], entry.args[1 - side]
+    is_transposed = not operand.fake.is_contiguous()
+    spread, rest = _parts(call(aten.t.default, operand) if is_transposed else operand, {})
+    if not spread:
+        return None
+
+    def times(gradient: Value, other: Value) -> Value:
+        gradient = call(aten.t.default, gradient) if is_transposed else gradient
+        return call(entry.op, *((other, gradient) if side else (gradient, other)))
+
+    total = rest and times(rest, other)
+    for ids, rows in spread:
+        if is_transposed != bool(side):  # the matmul sums over the rows
+            total = _total([total, times(rows, _select(other, side, ids))])
+        else:
+            total = total or call(aten.new_zeros.default, other, list(entry.results[0].fake.shape))
+            index = snapshot(ids, entry.heads)
+            total = call(aten.index_add.default, total, side, index, times(rows, other))
+    return total
+
+
+def _sum(entry: Entry) -> Value | None:
+    given = named(entry.op, entry.args, entry.kwargs)
+    source, rank = given["self"], given["self"].fake.dim()
+    dims = {dim % rank for dim in given.get("dim") or range(rank)} if rank else set()
+    if rank < 2 or not dims >= set(range(rank - 1)):
+        return None
+    spread, rest = _parts(source, {})
+    if not spread:
+        return None
+    over, shape = [0, 1] if rank - 1 in dims else [0], entry.results[0].fake.shape
+    sums = [call(aten.sum.dim_IntList, rows, over, **entry.kwargs) for _, rows in spread]
+    terms = [rest and call(entry.op, rest, *entry.args[1:], **entry.kwargs)]
+    return _total([*terms, *(_reshaped(term, shape) for term in sums)])
+
+
+def _total(terms: Sequence[Value | None]) -> Value | None:
+    present = [term for term in terms if term is not None]
+    return functools.reduce(functools.partial(call, aten.add.Tensor), present) if present else None
+
+
+# Row numbers
+
+
+def _numbers(like: torch.Tensor) -> torch.Tensor:
+    """The number of each row, in the shape of all but the last dimension."""
+    leading, device = like.shape[:-1], like.device
+    with internals.plain_torch():
+        return torch.arange(leading.numel(), device=device).view(leading)
+
+
+def _indexed(numbers: torch.Tensor, index: Sequence[torch.Tensor | None]) -> torch.Tensor:
+    try:
+        with internals.plain_torch():
+            return aten.index.Tensor(numbers, index)
+    except (IndexError, RuntimeError) as error:  # it reaches into the rows, or it is wrong
+        raise Unrecordable from error
+
+
+def _places(value: Value) -> torch.Tensor:
+    """For each row of a view, the number of that row in its base."""
+    view, base = value.fake, value.base.fake
     width = base.shape[-1]
     *steps, offset = *view.stride()[:-1], int(view.storage_offset())
     is_whole_rows = (view.dtype, view.shape[-1], view.stride(-1)) == (base.dtype, width, 1)
     if not (is_whole_rows and base.is_contiguous()) or any(n % width for n in (*steps, offset)):
         raise Unrecordable
-    numbers = torch.arange(base.numel() // width, device=base.device)
-    return numbers.as_strided(view.shape[:-1], [step // width for step in steps], offset // width)
+    numbers, leading = _numbers(base), view.shape[:-1]
+    with internals.plain_torch():
+        return numbers.as_strided(leading, [n // width for n in steps], offset // width).flatten()
 
 
-def _product(tape: Tape, maker: Entry, ids: torch.Tensor) -> Value:
-    args = list(maker.args)
-    position = int(maker.function is torch.ops.aten.addmm.default)  # whose first is the bias
-    hidden = args.pop(position)
-    limits = [1, 2] if position else [2, 1]
-    if any(isinstance(v, Value) and v.fake.dim() > most for v, most in zip(args, limits)):
+def _is_reshaped(value: Value) -> bool:
+    """Whether it has the rows of its base, in the same order."""
+    view, base = value.fake, value.base.fake
+    is_alike = (view.numel(), view.dtype, view.shape[-1:]) == (
+        base.numel(),
+        base.dtype,
+        base.shape[-1:],
+    )
+    return is_alike and view.is_contiguous() and base.is_contiguous()
+
+
+def _real(value: Value) -> torch.Tensor:
+    if value.entry.snapshot is None:
         raise Unrecordable
-    args.insert(position, hidden.snapshot.flatten(0, -2)[ids])
-    return record(tape, maker.function, args, maker.kwargs)
+    return value.entry.snapshot.tensor
+
+
+def _select(value: Value, dim: int, ids: torch.Tensor) -> Value:
+    return call(aten.index_select.default, value, dim, snapshot(ids, value.entry.heads))
+
+
+def _reshaped(value: Value, shape: Sequence[int]) -> Value:
+    if value.fake.shape == tuple(shape):
+        return value
+    if not value.fake.is_contiguous():
+        value = call(aten.clone.default, value, memory_format=torch.contiguous_format)
+    return call(aten.view.default, value, list(shape))

@@ -1,21 +1,28 @@
-"""The lazy tensor: it records each use that can wait, and is computed for any other."""
+"""The lazy tensor: it records each op that can wait, and is computed for any other.
+
+Ops are recorded in ``__torch_dispatch__``, below autograd, so each result gets eager's history from
+autograd itself. ``__torch_function__`` is above autograd, and hands its new nodes to ``history``.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+import re
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
-from fxgraft_lazy import calls, capture
-from fxgraft_lazy.handles import Handle, merge, new_handle
+from fxgraft_lazy import calls, capture, history, internals, raw, tracing
+from fxgraft_lazy.handles import Handle, bare, heads_of, is_real, lock, pending, plain
+from fxgraft_lazy.record import Head, Unrecordable, instances, is_small, replaced
 from fxgraft_lazy.recording import record
-from fxgraft_lazy.results import compute, compute_small, store, unread
-from fxgraft_lazy.rows import pick_rows, picks_rows
-from fxgraft_lazy.tape import Tape, Value, instances, replaced
-from fxgraft_lazy.tracing import ReadsNoValue, Unrecordable
+from fxgraft_lazy.results import compute, compute_unread
+
+aten = torch.ops.aten
+_NO_MEMORY = re.compile("access data pointer|data is not allocated")
 
 
 class _OnInstancesOnly:
@@ -40,9 +47,9 @@ class LazyTensor(Handle):
             if route == "store":
                 args, kwargs = capture.stored(cls, (args, kwargs))
             if route != "break" or capture.is_metadata(func):
-                with torch._C.DisableTorchFunctionSubclass():
+                with capture.past_overrides():
                     return func(*args, **kwargs)
-        return _use(func, args, kwargs)
+        return _use(func, types, args, kwargs)
 
     @classmethod
     def fxgraft_run_graph(
@@ -52,117 +59,173 @@ class LazyTensor(Handle):
 
 
 capture.only_inline(LazyTensor.__torch_function__)
+raw.install(LazyTensor)
 
 
 @torch.compiler.disable
-def _use(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    name = calls.name_of(func)
-    if not (calls.is_metadata(func) or capture.is_inspecting()):
-        args, kwargs = _forwarded((args, kwargs))
-        pending = instances(LazyTensor, (args, kwargs))
-        if func in calls.BACKWARDS or name in calls.WATCHES_GRADIENT:
-            _prepare_autograd(func, args, kwargs)
-        elif calls.is_inside_autograd():
-            compute(pending, name, is_taken=True)
-        elif pending:
-            try:
-                return _record(func, args, kwargs)
-            except ReadsNoValue:
-                args, kwargs = replaced(LazyTensor, _stand_in, (args, kwargs))
-            except Unrecordable:
-                compute(pending, name)
-        if not instances(LazyTensor, (args, kwargs)) and pending:
-            return func(*args, **kwargs)  # any other subclass among them has its turn now
-    with torch._C.DisableTorchFunctionSubclass():
-        return func(*args, **kwargs)
-
-
-def _record(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    if not calls.is_recordable(func):
-        raise Unrecordable
-    handles = instances(LazyTensor, (args, kwargs))
-    large = [handle for handle in handles if handle._tape.is_large(handle._value)]
-    tapes = list(dict.fromkeys(handle._tape for handle in large or handles))
-    if len(tapes) > 1 and not large:
-        raise Unrecordable  # a total over steps: each step's tape should end with its step
-    compute([handle for handle in handles if handle._tape not in tapes], calls.name_of(func))
-    tape = tapes[0] if len(tapes) == 1 else merge(tapes)
-    result = _picked_rows(tape, *args) if func is torch.Tensor.__getitem__ else None
-    result = result or record(tape, func, args, kwargs)
-    unread.tapes.add(tape)
-    known = {h._value: h for h in handles if isinstance(h, LazyTensor)}
-
-    def handle_of(value: Value) -> Handle:
-        return known[value] if value in known else new_handle(LazyTensor, tape, value)
-
-    if isinstance(result, (tuple, list)):
-        return type(result)(list(map(handle_of, result)))
-    return None if result is None else handle_of(result)
-
-
-def _picked_rows(tape: Tape, source: Any, index: Any) -> Value | None:
-    if not (isinstance(source, LazyTensor) and tape.is_large(source._value)):
-        return None
-    if (leading := picks_rows(source._value, index)) is None:
-        return None
-    compute(instances(LazyTensor, leading), "an index")
-    if not isinstance(source, LazyTensor):
-        raise Unrecordable
-    with contextlib.suppress(Unrecordable):
-        return pick_rows(tape, source._value, leading)
-    return None
-
-
-def _prepare_autograd(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-    """A gradient that is asked for must pass through a real tensor. A backward needs its loss."""
-    name = calls.name_of(func)
-    watched = (args[1:2] if func is torch.autograd.grad else (), kwargs.get("inputs"))
-    is_hooked = name in calls.WATCHES_GRADIENT
-    if is_hooked or kwargs.get("create_graph"):
-        watched = args  # type: ignore[assignment]
-    for handle in instances(LazyTensor, watched):
-        if isinstance(handle, LazyTensor) and not (is_hooked and _is_final(handle)):
-            store(handle._tape, name, is_watched=True)
-    compute(instances(LazyTensor, (args, kwargs)), name, for_backward=True)
-
-
-def _is_final(handle: LazyTensor) -> bool:
-    """Whether it is a small result that no recorded call reads, so no gradient can bypass it."""
-    tape, value = handle._tape, handle._value
-    is_read = any(value.storage is v.storage for entry in tape.entries for v in entry.inputs)
-    return not (tape.is_large(value) or is_read)
-
-
-def _dispatch(func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-    """For C++, TorchScript and other subclasses, which call ops with no ``__torch_function__``."""
-    args, kwargs = _forwarded((args, kwargs or {}))
-    if capture.is_inspecting():
-        raise RuntimeError("lazy logits have no values while a graph that takes them is compiled")
-    with torch.overrides.enable_reentrant_dispatch():
-        compute(instances(LazyTensor, (args, kwargs)), str(func), is_taken=True)
-    with torch._C.DisableTorchFunctionSubclass():
-        return func(*args, **kwargs)
-
-
-def _forwarded(arguments: Any) -> Any:
-    if all(handle._plain is None for handle in instances(LazyTensor, arguments)):
-        return arguments
-    return replaced(LazyTensor, lambda h: h if h._plain is None else h._plain, arguments)
-
-
-def _stand_in(handle: LazyTensor) -> torch.Tensor:
-    return torch.empty((), dtype=handle.dtype, device=handle.device).expand(handle.shape)
-
-
 def start(
     options: Mapping[str, Any], matmul: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> torch.Tensor:
-    """The result of a matmul of real tensors, on a tape of its own. Raises Unrecordable."""
-    if calls.is_inside_autograd():
+    """The lazy result of a matmul of real tensors. Raises Unrecordable."""
+    operands = instances(torch.Tensor, (args, kwargs))
+    if internals.is_in_custom_forward() or internals.is_transformed():
         raise Unrecordable
-    for earlier in list(unread.tapes):
-        compute_small(earlier)
-    tape = Tape(options, torch.empty(0))
-    value = record(tape, matmul, args, kwargs)
-    tape.logits = value.fake
-    return new_handle(LazyTensor, tape, value)
+    if not all(map(is_real, operands)) or not internals.has_overrides():
+        raise Unrecordable
+    if internals.running_node() is None:  # a checkpoint's second forward is no new step
+        compute_unread()
+    logits = tracing.result_like(matmul, args, kwargs)
+    heads = frozenset([Head(LazyTensor, options, logits, internals.next_rank())])
+    lifted = {id(tensor): history.lifted(tensor, heads) for tensor in operands}
+    args, kwargs = replaced(torch.Tensor, lambda tensor: lifted[id(tensor)], (args, kwargs))
+    return matmul(*args, **kwargs)
+
+
+# Above autograd
+
+
+class _Call(threading.local):
+    name: str | None = None
+    """The function that the program has called on a lazy tensor, while that runs."""
+
+
+_call = _Call()
+
+
+@contextlib.contextmanager
+def _calling(name: str | None) -> Iterator[None]:
+    outer, _call.name = _call.name, name
+    try:
+        yield
+    finally:
+        _call.name = outer
+
+
+@torch.compiler.disable
+def _use(func: Any, types: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if calls.is_metadata(func) or internals.is_compiling():
+        with internals.without_overrides():
+            return func(*args, **kwargs)
+    if func in calls.BACKWARDS:
+        with _calling(None):
+            return internals.past_overrides(func)(*args, **kwargs)
+    name, lazy = calls.name_of(func), pending((args, kwargs))
+    if name in raw.METHODS and args and isinstance(args[0], LazyTensor):
+        return getattr(args[0], name)(*args[1:], **kwargs)
+    if not all(issubclass(kind, Handle) or kind is torch.Tensor for kind in types):
+        compute(lazy, name)
+        args, kwargs = replaced(Handle, plain, (args, kwargs))
+        return func(*args, **kwargs)  # the other subclass has its turn now
+    if lazy and _needs_values(func, name):
+        compute(lazy, name)
+    with internals.without_overrides(), _calling(name):
+        try:
+            return _with_history(func, args, kwargs)
+        except RuntimeError as error:
+            if not (_NO_MEMORY.search(str(error)) and pending(lazy)):
+                raise
+        compute(lazy, name)  # its C++ reads an operand with no op, as tensor_split does its indices
+        return func(*args, **kwargs)
+
+
+def _needs_values(func: Any, name: str) -> bool:
+    if internals.is_in_custom_forward() and name not in calls.PASSES_ON:
+        return True  # it may hand whatever it gets to a kernel of its own
+    is_replaced = calls.is_setter(func) and name == "data"
+    return is_replaced or internals.is_dispatch_off() or internals.is_transformed()
+
+
+def _with_history(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if not (lazy := pending((args, kwargs))):
+        return func(*args, **kwargs)
+    heads = heads_of(lazy)
+    if lifted := _lifted_operands(func, args, kwargs, heads):
+        args, kwargs = replaced(torch.Tensor, lambda t: lifted.get(id(t), t), (args, kwargs))
+    since = internals.next_rank()
+    result = func(*args, **kwargs)
+    if internals.next_rank() != since:
+        history.adopt(pending((lazy, result)), heads, since)
+    return result
+
+
+def _lifted_operands(
+    func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], heads: frozenset[Head]
+) -> dict[int, Handle]:
+    """Lazy copies of the real operands that need a gate, or are too large to copy at each op."""
+    wanted = [
+        tensor
+        for tensor in instances(torch.Tensor, (args, kwargs))
+        if is_real(tensor)
+        and ((tensor.requires_grad and torch.is_grad_enabled()) or not is_small(tensor, heads))
+    ]
+    if not wanted or calls.is_setter(func):
+        return {}
+    try:
+        tracing.check_room(heads, wanted := calls.only_read(func, args, kwargs, wanted))
+    except Unrecordable:
+        return {}
+    return {id(tensor): history.lifted(tensor, heads) for tensor in wanted}
+
+
+# Below autograd
+
+
+@torch.compiler.disable
+def _dispatch(op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    kwargs = kwargs or {}
+    with internals.without_overrides():
+        if lazy := pending((args, kwargs)):
+            if internals.is_composite(op):
+                return internals.run_composite(op, args, kwargs)
+            if internals.is_compiling() and not op.is_view:
+                raise RuntimeError("lazy logits have no values while their reader is compiled")
+            node = internals.running_node()
+            is_backward = node is not None and not torch.is_grad_enabled()
+            if not is_backward and _reads_no_value(op, args, lazy):
+                return op(*replaced(Handle, _stand_in, args), **kwargs)
+            if op is aten.index.Tensor:  # a mask decides the result's size
+                compute([m for m in pending(args[1]) if m.dtype == torch.bool], "a mask")
+            if pending(lazy) and (op.is_view or _may_wait(node)):
+                with lock, contextlib.suppress(Unrecordable):
+                    return record(op, args, kwargs, is_backward)
+            compute(lazy, _call.name or (str(op) if node is None else node.name()))
+        return _run(op, args, kwargs)
+
+
+def _may_wait(node: internals.Node | None) -> bool:
+    """Only where ``history`` will see to it that a lazy result's gradient reaches no real tensor.
+
+    It does not for an op that C++, TorchScript or a backward with ``create_graph`` calls. And what
+    runs inside another's node, short of a checkpoint's second forward, may return a gradient.
+    """
+    if node is not None and not torch.is_grad_enabled():
+        return history.is_ours(node)
+    return _call.name is not None
+
+
+def _reads_no_value(op: Any, args: Sequence[Any], lazy: Sequence[Handle]) -> bool:
+    """A wide tensor like the logits stays lazy. One like a loss is the seed of its backward."""
+    name = internals.name_of_op(op)
+    if name.endswith("_like") and len(lazy) == 1 and lazy[0] is args[0]:
+        return args[0].is_contiguous() and not (args[0]._value.is_wide and tracing.can_wait(op))
+    return name.startswith("new_") or name == "is_same_size"
+
+
+def _stand_in(handle: Handle) -> torch.Tensor:
+    return torch.empty((), dtype=handle.dtype, device=handle.device).expand(handle.shape)
+
+
+def _run(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """An op on computed tensors. Its results are plain."""
+    if op is aten.detach.default:  # nn.Parameter insists on the same type
+        return internals.as_kind(LazyTensor, bare(args[0]))
+    changed = instances(Handle, tracing.written(op, args, kwargs))
+    if changed and not tracing.can_wait(op) and op.namespace == "aten":
+        with internals.without_dispatch():  # it may change the tensor's own sizes or storage
+            return op(*args, **kwargs)
+    handles = instances(Handle, (args, kwargs))
+    aliases = {id(handle): bare(handle) for handle in handles}
+    args, kwargs = replaced(Handle, lambda handle: aliases[id(handle)], (args, kwargs))
+    result = op(*args, **kwargs)
+    originals = {id(aliases[id(handle)]): handle for handle in changed}
+    return replaced(torch.Tensor, lambda t: originals.get(id(t), t), result) if changed else result

@@ -1,161 +1,168 @@
-"""Tries a call on fake tensors, to learn its results and whether it may be put off."""
+"""Makes the entries of the record. An op is tried on fake tensors, to learn its results."""
 
 from __future__ import annotations
 
-import contextlib
-import threading
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._subclasses import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from fxgraft.graph import Mode
-from fxgraft_lazy.tape import Entry, Rows, Storage, Value, instances, replaced
+from fxgraft_lazy import internals
+from fxgraft_lazy.record import (
+    SHRINK,
+    Entry,
+    Head,
+    Result,
+    Snapshot,
+    Unrecordable,
+    Value,
+    instances,
+    largest,
+    replaced,
+)
 
 aten = torch.ops.aten
-_CONSTANTS = (bool, int, float, str, types.NoneType, types.EllipsisType, Value)
+_CONSTANTS = (bool, int, float, str, types.NoneType, Value)
 _CONSTANTS += (torch.dtype, torch.device, torch.layout, torch.memory_format)  # type: ignore[assignment]
-_PRODUCTS = {aten.mm, aten.addmm}
-_COPIES = {aten.clone, aten.view, aten._unsafe_view}
-_MAPS = {aten._to_copy, aten.clone, aten.detach}
-
-_fakes = FakeTensorMode(allow_fallback_kernels=False)
-_lock = threading.RLock()  # a fake mode has state
-
-
-class Unrecordable(Exception):
-    """The call must run now."""
+_PRODUCTS = {aten.mm, aten.addmm, aten.bmm}
+_CANNOT_WAIT = {torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view}
+# A record that goes on from step to step, as a running average of logits would, must end somewhere.
+_MAX_DEPTH = 1024
+_MAX_SNAPSHOTS = 2
+"""In units of the logits' bytes."""
 
 
-class ReadsNoValue(Unrecordable):
-    """And it needs only the shapes, dtypes and devices of its lazy operands."""
+def snapshot(tensor: torch.Tensor, heads: frozenset[Head], is_backward: bool = False) -> Value:
+    """A copy, because neither a fused optimizer nor a write through ``.data`` leaves a sign."""
+    with internals.plain_torch():
+        repeated = [step == 0 and size > 1 for size, step in zip(tensor.shape, tensor.stride())]
+        core = tensor[tuple(slice(1 if once else None) for once in repeated)]
+        copy = Snapshot(core.clone(), largest(heads))
+    with internals.faking():
+        fake = torch.empty_strided(
+            core.shape, copy.tensor.stride(), dtype=core.dtype, device=core.device
+        )
+    value = Value(Entry(None, (), {}, [Result(fake)], heads, is_backward, snapshot=copy))
+    return call(aten.expand.default, value, list(tensor.shape)) if any(repeated) else value
 
 
-def operand(tensor: torch.Tensor) -> Value:
-    """A real tensor as a value. It has no snapshot yet."""
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+def result_like(matmul: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.Tensor:
+    """A meta tensor like the result of a matmul of real tensors, under the autocast that is on."""
+    first = instances(torch.Tensor, args)[0]
+    dtype, device = first.dtype, first.device.type
+    if torch.is_autocast_enabled(device) and first.is_floating_point() and dtype != torch.float64:
+        dtype = torch.get_autocast_dtype(device)
+    with internals.plain_torch():
+        args, kwargs = replaced(
+            torch.Tensor, lambda t: torch.empty(t.shape, dtype=dtype, device="meta"), (args, kwargs)
+        )
+        return matmul(*args, **kwargs)
+
+
+def check_room(heads: frozenset[Head], tensors: Sequence[torch.Tensor]) -> None:
+    """Raises Unrecordable if copies of these would make waiting dearer than computing."""
+    size = sum(head.snapshot_bytes for head in heads)
+    size += sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in tensors)
+    if size > _MAX_SNAPSHOTS * largest(heads).logits.nbytes:
         raise Unrecordable
-    needs_grad = tensor.requires_grad and torch.is_grad_enabled()
-    with _faking(), torch.enable_grad():
-        like = {"dtype": tensor.dtype, "device": tensor.device, "requires_grad": needs_grad}
-        fake = torch.empty_strided(tensor.shape, tensor.stride(), **like).clone()  # type: ignore[arg-type]
-    return Value(fake, Storage(tensor.numel()))
+
+
+def can_wait(op: internals.Op) -> bool:
+    """Whether running it later, or twice, or not at all, makes no difference to anything else."""
+    if op.namespace != "aten" or not _CANNOT_WAIT.isdisjoint(op.tags):
+        return False
+    # Batch norms update their statistics and do not say so. An ``out`` may be resized.
+    return not any(a.is_out or a.name == "running_mean" for a in internals.schema(op).arguments)
+
+
+def named(op: internals.Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return {a.name: item for a, item in zip(internals.schema(op).arguments, args)} | dict(kwargs)
+
+
+def written(op: internals.Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The arguments that the op changes in place."""
+    if not internals.schema(op).is_mutable:
+        return []
+    given = named(op, args, kwargs)
+    changed = (a for a in internals.schema(op).arguments if a.alias_info and a.alias_info.is_write)
+    return instances(object, [given.get(argument.name) for argument in changed])
+
+
+def call(op: internals.Op, *args: Any, **kwargs: Any) -> Value:
+    """The result of an op on values that nothing has written to."""
+    return Value(trace(op, args, kwargs)[0])
 
 
 def trace(
-    function: Callable[..., Any],
+    op: internals.Op,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
-    real: Sequence[Value],
-) -> Entry:
-    """Raises Unrecordable. ``real`` holds those of the operands that stand for real tensors."""
+    heads: frozenset[Head] = frozenset(),
+    after: Sequence[Entry] = (),
+    is_backward: bool = False,
+) -> tuple[Entry, Any]:
+    """Returns the entry, and what the op returns, with values for tensors. Raises Unrecordable."""
     if not all(isinstance(item, _CONSTANTS) for item in instances(object, (args, kwargs))):
         raise Unrecordable
-    mode, inputs = Mode.current(), instances(Value, (args, kwargs))
-    by_memory = {_memory(value.fake): value.storage for value in inputs}
-    spy = _Spy({_memory(value.fake): value.storage for value in real})
+    inputs = instances(Value, (args, kwargs))
+    sources = [*(value.entry for value in inputs), *after]
+    heads = heads.union(*(source.heads for source in sources))
+    is_backward |= any(source.is_backward for source in sources)
+    changed = written(op, args, kwargs)
+    if any(source.depth >= _MAX_DEPTH for source in sources) or _overlaps(changed, inputs):
+        raise Unrecordable
     fake_args, fake_kwargs = replaced(Value, lambda value: value.fake, (args, kwargs))
     try:
-        with _faking(), torch.set_grad_enabled(mode.grad), spy:
-            result = function(*fake_args, **fake_kwargs)
+        with internals.faking():
+            returned = op(*fake_args, **fake_kwargs)
     except Exception as error:  # it depends on the data, or it is an error in eager mode too
         raise Unrecordable from error
-    written = {by_memory[memory] for memory in spy.written & by_memory.keys()}
-    results = [] if result is None else result if isinstance(result, (tuple, list)) else [result]
-    if not (results or written) or not all(map(_is_dense_tensor, results)):
+    fakes = instances(object, returned)
+    devices = {value.fake.device for value in inputs if value.fake.dim()}
+    for fake in fakes:
+        if not (isinstance(fake, torch.Tensor) and internals.is_dense(fake)):
+            raise Unrecordable
+        if devices and fake.device not in devices:
+            raise Unrecordable  # who moves a tensor to the CPU wants the device's memory back
+    if not fakes:
         raise Unrecordable
-    lazy = {memory for memory in by_memory if memory not in spy.real}
-    if lazy and lazy.isdisjoint(spy.read | set(map(_memory, results))):
-        raise ReadsNoValue
-    if any(_memory(fake) in spy.real for fake in results):
-        raise Unrecordable  # a view of a real tensor must follow that tensor
 
-    def value_of(fake: torch.Tensor) -> Value:
-        numel = fake.untyped_storage().nbytes() // fake.itemsize
-        storage = by_memory.setdefault(_memory(fake), Storage(numel))
-        return next((value for value in inputs if value.fake is fake), None) or Value(fake, storage)
+    owners = {internals.address(value.fake): value for value in inputs}
+    results = []
+    for fake in fakes:
+        if owner := owners.get(internals.address(fake)):
+            results.append(Result(fake, owner.base, owner.is_wide))
+        else:
+            is_product = op.overloadpacket in _PRODUCTS and not is_backward
+            results.append(Result(fake, None, _is_wide(fake, inputs, heads, is_product)))
+    bases = [value.base for value in changed]
+    entry = Entry(op, args, kwargs, results, heads, is_backward, bases, after)
+    values = dict(zip(map(id, fakes), entry.outputs))
+    return entry, replaced(torch.Tensor, lambda fake: values[id(fake)], returned)
 
-    values = list(map(value_of, results))
-    sources = {source: None for value in inputs for source in value.storage.sources}
-    sources |= {value: None for value in real if value.fake.requires_grad}
-    for storage in written | {value.storage for value in values if value.fake.requires_grad}:
-        storage.sources |= sources
-    if result is not None:
-        result = type(result)(values) if isinstance(result, (tuple, list)) else values[0]
-    return Entry(
-        function, args, kwargs, mode, result, written, _rows(spy.ops, inputs, real, result)
+
+def _overlaps(changed: Sequence[Value], inputs: Sequence[Value]) -> bool:
+    """Whether a write might meet memory that it also reads or writes, which eager may refuse."""
+
+    def layout(value: Value) -> Any:
+        return value.fake.shape, value.fake.stride(), value.fake.storage_offset()
+
+    return any(
+        any(step == 0 and size > 1 for size, step in zip(*layout(target)[:2]))
+        or any(other.base == target.base and layout(other) != layout(target) for other in inputs)
+        for target in changed
     )
 
 
-def _rows(ops: set[Any], inputs: Sequence[Value], real: Sequence[Value], result: Any) -> Rows:
-    if not isinstance(result, Value) or not result.fake.dim():
-        return Rows.MIXED
-    shape, packets = result.fake.shape, {op.overloadpacket for op in ops}
-    if len(real) == len(inputs):
-        return Rows.PRODUCT if packets & _PRODUCTS else Rows.MIXED
-    if len(inputs) == 1 and packets <= _COPIES and inputs[0].fake.shape[-1:] == shape[-1:]:
-        return Rows.COPIED
-    is_pointwise = all(torch.Tag.pointwise in op.tags or op.overloadpacket in _MAPS for op in ops)
-    is_aligned = all(
-        value.fake.shape == shape or (value.fake.dim() <= 1 and value in real) for value in inputs
-    )
-    return Rows.MAPPED if is_pointwise and is_aligned else Rows.MIXED
-
-
-class _Spy(TorchDispatchMode):
-    """Notes what the ops of a call read and write. It stops one that cannot run later."""
-
-    def __init__(self, real: Mapping[int, Storage]) -> None:
-        super().__init__()
-        self.real = real
-        self.ops: set[Any] = set()
-        self.read: set[int] = set()
-        self.written: set[int] = set()
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func.namespace == "prim":  # a question about the device or the layout
-            return func(*args, **kwargs)
-        if func.namespace != "aten" or {
-            torch.Tag.nondeterministic_seeded,
-            torch.Tag.inplace_view,
-        } & {*func.tags}:
-            raise Unrecordable
-        declared = func._schema.arguments
-        given = dict(zip((argument.name for argument in declared), args)) | kwargs
-        changed = [given.get(a.name) for a in declared if a.alias_info and a.alias_info.is_write]
-        changed += [given.get("running_mean"), given.get("running_var")]
-        self.written.update(map(_memory, instances(torch.Tensor, changed)))
-        if not self.written.isdisjoint(self.real):
-            raise Unrecordable
-        # A large tensor like the logits stays lazy. One like a loss is the seed of its backward.
-        is_like_scalar = func._opname.endswith("_like") and args[0].numel() == 1
-        if not (is_like_scalar or func._opname.startswith("new_")):
-            self.read.update(map(_memory, instances(torch.Tensor, (args, kwargs))))
-        self.ops.add(func)
-        return func(*args, **kwargs)
-
-
-@contextlib.contextmanager
-def _faking() -> Iterator[None]:
-    """The user's modes and hooks must not count, save or offload what is never computed."""
-    with _lock, _disable_current_modes(), outside_hooks(), torch.inference_mode(False), _fakes:
-        yield
-
-
-def outside_hooks() -> contextlib.AbstractContextManager[Any]:
-    """Hides what autograd saves from the user's hooks, such as those of a checkpoint."""
-    if torch._C._autograd._top_saved_tensors_default_hooks(False) is None:
-        return contextlib.nullcontext()
-    return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
-
-
-def _is_dense_tensor(item: Any) -> bool:
-    return isinstance(item, torch.Tensor) and item.layout == torch.strided
-
-
-def _memory(fake: torch.Tensor) -> int:
-    return fake.untyped_storage()._cdata
+def _is_wide(
+    fake: torch.Tensor, inputs: Sequence[Value], heads: frozenset[Head], is_product: bool
+) -> bool:
+    logits, count = largest(heads).logits, fake.numel()
+    if count < logits.shape[-1]:
+        return False
+    if wide := [value.fake.numel() for value in inputs if value.is_wide]:
+        return count * SHRINK > max(wide)
+    if count >= logits.numel() or (is_product and fake.shape[-1] == logits.shape[-1]):
+        return True
+    return count > SHRINK * max((value.base.fake.numel() for value in inputs), default=0)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 STEPS = {}
 
@@ -98,6 +99,83 @@ def loop_over_the_batch(z, data):
 def temperature_in_place(z, data):
     z.div_(0.7)
     return shifted(z, data.y)
+
+
+@outside
+def temperature_in_place_on_a_view(z, data):
+    rows = z.view(data.y.numel(), -1).div_(0.7)
+    return F.cross_entropy(rows, data.y.flatten())
+
+
+@outside
+def writes_to_slices(z, data):
+    z[..., :100] = -30.0
+    z[:, :-1] /= 0.7
+    return shifted(z, data.y)
+
+
+@outside
+def entropy_in_a_loop_whose_variables_stay(z, data):
+    """As GRPO trainers compute it. The last ``rows`` and ``q`` are alive in the backward."""
+    entropies = []
+    with torch.no_grad():
+        for rows in z.reshape(-1, z.shape[-1]).split(data.y.numel() // 8):
+            q = rows.log_softmax(-1)
+            entropies.append(-(q.exp() * q).sum(-1))
+    loss = shifted(z, data.y)
+    loss.register_hook(lambda gradient, alive=(rows, q): None)
+    return loss, torch.cat(entropies).mean()
+
+
+@outside
+def loss_read_before_its_backward(z, data):
+    loss = shifted(z, data.y)
+    assert loss.item() > 0
+    return loss
+
+
+@outside
+def squares_read_before_their_backward(z, data):
+    loss = z.square().mean()
+    assert loss.item() > 0
+    return loss
+
+
+@outside
+def softmax_by_hand(z, data):
+    z = z - z.max(-1, keepdim=True).values
+    return (z.exp().sum(-1).log() - z.gather(-1, data.y[..., None])[..., 0]).mean()
+
+
+@outside
+def hooks_that_read_no_value(z, data):
+    """As FSDP2 has on a model's outputs."""
+    z.register_hook(lambda gradient: gradient)
+    z.register_hook(lambda gradient: 2 * gradient)
+    return shifted(z, data.y)
+
+
+class Sink(torch.autograd.Function):
+    """As DDP has, to find unused parameters."""
+
+    forward = staticmethod(lambda ctx, z: z.clone())
+    backward = staticmethod(lambda ctx, gradient: gradient)
+
+
+@outside
+def a_function_that_passes_them_on(z, data):
+    return shifted(Sink.apply(z), data.y)
+
+
+@outside
+def checkpointed_loss(z, data):
+    return checkpoint(shifted, z, data.y, use_reentrant=False)
+
+
+@outside
+def mask_after_a_soft_cap_beside_all_rows(z, data):
+    z, keep = 3 * (z / 3).tanh(), data.y % 4 > 0
+    return F.cross_entropy(z[keep], data.y[keep]) + z.logsumexp(-1).square().mean()
 
 
 @case

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import fxgraft
+from fxgraft_lazy.record import needed
 from support.lazy import V, is_lazy, lazy_linear, loss_of, operands, same_as_plain
 
 USES = {}
@@ -117,6 +118,13 @@ def masks(z, y, x, w):
 
 
 @use([])
+def a_mask_after_a_temperature_in_place(z, y, x, w):
+    shifted = z[:, 1:]
+    z.view(-1, V).div_(0.7)
+    F.cross_entropy(shifted[y[:, 1:] > 30], y[:, 1:][y[:, 1:] > 30]).backward()
+
+
+@use([])
 def overwritten_operands(z, y, x, w):
     weights = torch.ones(V)
     loss = F.cross_entropy(z.flatten(0, 1), y.flatten(), weights.clone())
@@ -159,7 +167,7 @@ def a_custom_function_and_then_its_gradient(z, y, x, w):
     return gradient, z.grad, sum(seen), copy.deepcopy(z.detach())
 
 
-@use(["view_as"])
+@use([])
 def a_custom_function_that_returns_its_input(z, y, x, w):
     loss_of(Reversed.apply(z), y).backward()
 
@@ -175,33 +183,33 @@ def a_custom_function_that_writes_to_it(z, y, x, w):
     loss_of(z, y).backward()
 
 
-@use(["register_hook"])
+@use([])
 def a_hook_after_the_loss(z, y, x, w):
     loss = loss_of(z, y)
     z.register_hook(lambda gradient: gradient.clamp(min=-0.01))
     loss.backward()
 
 
-@use(["retain_grad"])
+@use(["tolist"])
 def retain_grad(z, y, x, w):
     z.retain_grad()
     loss_of(z, y).backward()
     return z.grad
 
 
-@use(["grad"])
+@use(["tolist"])
 def its_gradient_after_the_loss_was_read(z, y, x, w):
     loss = loss_of(z, y)
     return loss.item(), torch.autograd.grad(loss, [z, w])
 
 
-@use(["grad"])
+@use(["NllLossBackward0"])
 def a_gradient_penalty(z, y, x, w):
     [gradient] = torch.autograd.grad(loss_of(z, y), x, create_graph=True)
     gradient.square().sum().backward()
 
 
-@use(["backward"])
+@use([])
 def a_backward_from_it(z, y, x, w):
     z.backward(torch.rand(z.shape))
 
@@ -286,7 +294,7 @@ def test_the_remark_names_the_op_and_the_line():
         z.tolist(), z.tolist()
     [remark] = report.remarks
     assert "for tolist" in remark.message and remark.source == f"{__file__}:{line}"
-    assert type(z) is torch.Tensor
+    assert not is_lazy(z) and type(z * 2) is torch.Tensor
 
 
 def test_an_error_is_eagers_and_loses_nothing():
@@ -314,7 +322,8 @@ def test_what_a_loop_keeps_does_not_hold_each_steps_weights(keep):
         with torch.compiler.set_stance("force_eager"), torch.set_grad_enabled(keep == "nothing"):
             for _ in range(300):
                 z = lazy_linear(x, w)
-                snapshots.append(weakref.ref(z._tape.entries[0].inputs[1].snapshot))
+                snapshots.append(weakref.ref(needed([z._value.entry])[1].snapshot.tensor))
+                assert snapshots[-1]().shape == w.shape
                 if keep == "nothing":
                     loss_of(z, y).backward()
                 elif keep == "losses":

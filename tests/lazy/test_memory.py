@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import fxgraft
-from cases.lazy_steps import STEPS, make_data
+from cases.lazy_steps import STEPS, make_data, model, trained
 from fxgraft.measure import peak_memory
 from support.lazy import computed_for
 from support.losses import assert_same
@@ -37,12 +37,40 @@ def check(run, eager, weights, eager_weights=None, tolerance=2e-5):
     assert_same(ours, observed(eager, eager_weights or weights), tolerance)
 
 
+SLOW = {
+    "squares_read_before_their_backward",
+    "loss_read_before_its_backward",
+    "hooks_that_read_no_value",
+    "checkpointed_loss",
+    "mask_after_a_soft_cap_beside_all_rows",
+    "temperature_in_place",
+    "writes_to_slices",
+}
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", STEPS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.thorough] * (name in SLOW)) for name in STEPS]
+)
 def test_a_step(name):
     data = make_data(BATCH, LENGTH, WIDTH, VOCAB)
     run = STEPS[name](partial(torch.compile, backend="fxgraft", options=OPTIONS), data)
     check(run, STEPS[name](lambda function, **unused: function, data), data[:2])
+
+
+def test_label_smoothing_that_changes_at_each_step():
+    x, w, _, y = make_data(BATCH, LENGTH, WIDTH, VOCAB)
+
+    def step(forward, smoothing):
+        loss = F.cross_entropy(forward(x, w).flatten(0, 1), y.flatten(), label_smoothing=smoothing)
+        return trained(loss)
+
+    forward = torch.compile(model, backend="fxgraft", options=OPTIONS)
+    step(forward, 0.01), step(forward, 0.02)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for count in range(3, 11):
+            step(forward, count / 100)
+        check(partial(step, forward, 0.3), partial(step, model, 0.3), [x, w])
 
 
 def gpt2():

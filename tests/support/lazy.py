@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 
 import fxgraft
-from fxgraft_lazy.tensor import LazyTensor, start
+from fxgraft_lazy.handles import memory_of
+from fxgraft_lazy.tensor import start
 
 B, T, D, V = 3, 8, 4, 96
 OPTIONS = {"enable": ["lazy"], "on_error": "raise", "chunking.chunk_bytes": 5 * V * 4}
@@ -27,7 +28,8 @@ def loss_of(z, y):
 
 
 def is_lazy(tensor):
-    return type(tensor) is LazyTensor
+    """Whether it has no values yet."""
+    return memory_of(tensor) is not None
 
 
 def computed_for(report):
