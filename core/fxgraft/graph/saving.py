@@ -42,6 +42,8 @@ def save_as(node: Node, pack: Conversion, unpack: Conversion) -> None:
         # Inductor would merge a cast and its inverse into nothing, but not across these views.
         dtype = value(packed).dtype
         opaque = editor.call(view, editor.call(view, packed, _INTEGERS[dtype.itemsize]), dtype)
+        # When it drops the views later on, it gives their metadata to ``packed``.
+        opaque.meta["recompute"] = CheckpointPolicy.MUST_SAVE
         copies = {node: editor.laid_out_like(unpack(editor, opaque), node)}
         needed = closure(readers, lambda n: (s for s in n.all_input_nodes if s in derived))
         for source in sorted(needed.keys() & derived.keys() - {node}):
