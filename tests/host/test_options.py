@@ -220,3 +220,11 @@ def test_no_option_is_dropped_in_silence_beside_only():
     assert budget_of({"budget.peak": "1GiB", "only": ["chunking"]}).peak == 1 << 30
     with pytest.warns(UserWarning, match="ignores the options of 'chunking'"):
         assert Host({"chunking.chunk_bytes": "1MiB", "only": []}).plugins == []
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("name", ["budget", "chunking"])
+def test_a_plugin_passed_by_hand_takes_the_options_of_the_one_that_it_replaces(name):
+    mine = plugin(name, plugin_options=lambda: Options)
+    [used] = Host({"only": [], "plugins": [mine], f"{name}.count": 3}).plugins
+    assert used.options == Options(count=3)

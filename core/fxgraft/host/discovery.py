@@ -53,16 +53,18 @@ def entry_points() -> list[importlib_metadata.EntryPoint]:
 def discover(settings: Settings) -> list[Plugin]:
     """Every known plugin by name, with ``enabled`` set from the options."""
     options, installed = settings.host, list(map(_installed, entry_points()))
-    plugins = [*installed, *_extras(options.plugins)]
+    extras = list(_extras(options.plugins))
+    plugins = [*installed, *extras]
     known = {plugin.name for plugin in plugins}
     for option in ("disable", "enable", "only"):
         for name in set(getattr(options, option) or ()) - known:
             raise OptionError(f"unknown plugin {name!r} in {option!r}. {suggest(name, known)}")
     for plugin in installed:
         is_chosen = not plugin.optional if options.only is None else plugin.name in options.only
-        is_set = plugin.optional and settings.sets(plugin.name)
-        plugin.enabled = is_chosen or is_set or plugin.name in options.enable
-        if settings.sets(plugin.name) and not (plugin.enabled or plugin.name in options.disable):
+        # A plugin that is passed by hand takes the options that go by its name.
+        is_set = settings.sets(plugin.name) and all(plugin.name != p.name for p in extras)
+        plugin.enabled = is_chosen or (is_set and plugin.optional) or plugin.name in options.enable
+        if is_set and not (plugin.enabled or plugin.name in options.disable):
             warnings.warn(
                 f"fxgraft ignores the options of {plugin.name!r}, since 'only' leaves it out. "
                 "Name it in 'only' to use them, or in 'disable' to silence this.",
