@@ -49,7 +49,7 @@ def test_a_huge_file_is_refused_before_it_is_parsed(kind, tmp_path, capsys, monk
         file.truncate(600_000_000)
     assert main([*COMMANDS[kind], file.name]) == 2
     [line] = capsys.readouterr().err.splitlines()
-    assert "limit of 128 MiB" in line
+    assert "limit of 256 MiB" in line
 
 
 @pytest.mark.parametrize("kind", COMMANDS)

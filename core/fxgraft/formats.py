@@ -14,7 +14,7 @@ from typing import Any
 
 from fxgraft.errors import FxgraftError, brief
 
-MAX_BYTES = 128 << 20
+MAX_BYTES = 256 << 20
 MAX_VALUES = 16_000_000
 """A parsed value takes far more memory than the two bytes that may spell it."""
 MAX_DEPTH = 100
@@ -72,9 +72,7 @@ def check_limits(content: bytes, name: str) -> None:
     """Raise FormatError for JSON that is too large or too deep to parse, without parsing it."""
     if len(content) > MAX_BYTES:
         raise FormatError(f"{name} is larger than the limit of {MAX_BYTES >> 20} MiB")
-    content = content.decode(json.detect_encoding(content), "surrogatepass").encode(
-        errors="replace"
-    )
+    content = content.decode(json.detect_encoding(content), "replace").encode()
     unescaped = content.replace(b"\\\\", b"").replace(b'\\"', b"")
     # Most strings hold no bracket or comma, and go at once as a pair of quotes.
     marks = unescaped.translate(None, _NOT_STRUCTURE).replace(b'""', b"")

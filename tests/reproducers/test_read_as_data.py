@@ -197,6 +197,11 @@ def test_an_object_that_the_first_release_stored_gets_its_attributes_back(replay
     assert code == 2 and "make the object in a module" in printed
 
 
+def test_an_op_that_has_moved_since_the_first_release_is_found(replay):
+    code, printed = replay(adding(node(op("fxgraft_chunking.keep.default"), X)))
+    assert code == 1 and "verify found" in printed and "Not found" not in printed
+
+
 def test_a_custom_op_is_real_once_the_flag_names_its_module(replay, site):
     (site.folder / "my_ops.py").write_text(
         "import torch\n"

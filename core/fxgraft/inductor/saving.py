@@ -17,6 +17,7 @@ _COMPILER = (
     "torch._inductor.compile_fx",
     "torch._inductor.fx_passes.control_dependencies",
     "torch._inductor.inductor_prims",
+    "fxgraft.inductor.copies",
     "fxgraft.inductor.fences",
     "fxgraft.inductor.gradients",
     "fxgraft.inductor.observers",

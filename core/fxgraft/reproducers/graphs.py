@@ -153,7 +153,7 @@ def _decode_call(saved: Mapping[str, Any], decode: Decoder, missing: list[Missin
 
 
 def _decode_meta(saved: Mapping[str, Any], decode: Decoder) -> dict[str, Any]:
-    meta = {}
+    meta: dict[str, Any] = {}
     for key, value in saved.items():
         with contextlib.suppress(Exception):  # its class may have gone from torch since
             meta |= {} if key in _LEFT_OUT else {key: decode(value)}

@@ -22,8 +22,9 @@ MOVED = {
     "fxgraft.inductor.modes": "fxgraft.graph.modes",
     "fxgraft.patterns.effects": "fxgraft.patterns",
     "fxgraft.regions.contraction:ordering_edges": "fxgraft.graph:ordering_edges",
+    "fxgraft_chunking.keep.default": "fxgraft.keep.default",
 }
-"""Where to find the modules and the ``module:name`` paths that earlier releases saved."""
+"""Where to find the modules, the ops and the ``module:name`` paths that earlier releases saved."""
 _ALWAYS = ("torch", "fxgraft", "builtins", "math", "types", "_operator")
 
 

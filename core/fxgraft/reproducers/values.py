@@ -21,7 +21,7 @@ from fxgraft.graph.frozen import Ref
 from fxgraft.graph.sizes import SYMBOLIC, size_hint
 from fxgraft.inductor import saving
 from fxgraft.reproducers.calls import is_harmless
-from fxgraft.reproducers.imports import Importer, Unsavable, name_of
+from fxgraft.reproducers.imports import MOVED, Importer, Unsavable, name_of
 
 
 class Encoder:
@@ -198,7 +198,7 @@ def _opaque(name: str) -> NoReturn:
 
 
 def _op(name: str) -> Any:
-    return decode({"op": [name, None]})
+    return decode({"op": [MOVED.get(name, name), None]})
 
 
 @functools.lru_cache(maxsize=1024)
