@@ -36,20 +36,32 @@ def restore_order(graph: Graph) -> None:
     Such a node waits, and the rest stay as they are. Raises ``BadGraph`` if that would reorder
     random ops, mutations or collectives.
     """
-    *nodes, output = graph.nodes
-    needs = {node: list(node.all_input_nodes) for node in nodes}
-    fixed = dict.fromkeys(n for n in nodes if effect_of(n) & ~(Effect.OPAQUE | Effect.ASSERTS))
-    for earlier, later in itertools.pairwise(fixed):
-        needs[later].append(earlier)
+    nodes = list(graph.nodes)
+    needs = {node: node.all_input_nodes for node in nodes}
     # A functional graph updates its inputs last, so every read means the value before the update.
     for update in graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
-        views = views_of(update.all_input_nodes[0])
-        needs[update] += [user for view in views for user in view.users if user not in fixed]
+        users = (user for view in views_of(update.all_input_nodes[0]) for user in view.users)
+        needs[update] = [*needs[update], *(user for user in users if not _keeps_its_turn(user))]
+    place = {node: index for index, node in enumerate(nodes)}
+    faults = [(i, place[n]) for i, node in enumerate(nodes) for n in needs[node] if place[n] > i]
+    if not faults:
+        return
+    # Only this stretch is sorted, so that mending after each of many edits stays cheap.
+    end = max(needed for _, needed in faults) + 1
+    stretch = nodes[faults[0][0] : end]
+    for earlier, later in itertools.pairwise(filter(_keeps_its_turn, stretch)):
+        needs[later] = [*needs[later], earlier]
     try:
-        arrange(graph, [*stable_order(nodes, needs.__getitem__), output])
+        order = stable_order(stretch, needs.__getitem__)
     except graphlib.CycleError as cycle:
         reason = "the edit would reorder random ops, mutations or collectives"
         raise BadGraph(reason, cycle.args[1][0]) from None
+    for node in order:
+        nodes[end].prepend(node)
+
+
+def _keeps_its_turn(node: Node) -> bool:
+    return bool(effect_of(node) & ~(Effect.OPAQUE | Effect.ASSERTS))
 
 
 def ordering_edges(gm: GraphModule) -> dict[Node, list[Node]]:
