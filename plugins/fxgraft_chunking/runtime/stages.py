@@ -24,7 +24,7 @@ _STRIP_ELEMENTS, _FEWEST_STRIP_ROWS = 1 << 18, 8
 ALIGNMENT = 16
 """On a GPU, chunks start at a multiple of this many rows, and rows at as many elements."""
 _PADDED_TO, _LEAST_PADDED = 64, 256
-_CACHE_LINE, _CONFLICTING_BYTES = 64, 1024
+_CACHE_LINE, _PAGE = 64, 4096
 
 
 class Stages:
@@ -107,17 +107,20 @@ class Stages:
         return self.examples[step].numel() // self.rows
 
     def stride(self, step: int) -> int:
-        """The distance between a buffer's rows. A GPU's fast matmuls need each row aligned.
+        """The distance between a buffer's rows. Fast matmuls need each row aligned.
 
-        On a CPU, rows that lie a large power of two apart compete for the same few sets of the
-        cache, which slows a matmul by a tenth or more. One more cache line spreads them out.
+        On a CPU, rows that lie whole pages apart also compete for the same few sets of the cache,
+        which slows a matmul by up to a fifth. One more cache line spreads them out.
         """
         example, width = self.examples[step], self.width(step)
         if len(example) != self.rows or width < _LEAST_PADDED:
             return width
         if self.on_cpu:
-            conflicts = width * example.element_size() % _CONFLICTING_BYTES == 0
-            return width + conflicts * _CACHE_LINE // example.element_size()
+            size = width * example.element_size()
+            if size >= _PAGE:
+                size += -size % _CACHE_LINE
+                size += _CACHE_LINE * (size % _PAGE == 0)
+            return size // example.element_size()
         return width if width % ALIGNMENT == 0 else width + -width % _PADDED_TO
 
     def row_bytes(self) -> int:
