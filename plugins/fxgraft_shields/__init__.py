@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 import fxgraft
 from fxgraft_shields import (
     backward_autocast,
+    custom_op_late_read,
     custom_op_overlap,
     dropped_alpha,
     expanded_target,
@@ -48,6 +49,7 @@ class _Passes:
         indexed_write_overlap.mend(graph, ctx)
         foreach_overlap.mend(graph, ctx)
         custom_op_overlap.mend(graph, ctx)
+        custom_op_late_read.mend(graph, ctx)
         read_after_write.mend(graph, ctx)
         shared_results.mend(graph, self._origins, ctx)
         saved_then_written.mend(graph, self._origins, ctx)

@@ -19,12 +19,12 @@ from fxgraft_shields.inlining import inlined_readers
 
 def mend(graph: Graph, ctx: fxgraft.Context) -> None:
     for node in list(filter(is_foreach, graph.nodes)):
-        if all(map(is_written_input, targets(node).values())) and _store_operands(node):
+        updated = list(targets(node).values())
+        if updated and all(map(is_written_input, updated)) and _store_operands(node, updated):
             ctx.remark("applied", "a foreach op reads copies of the tensors that it writes", node)
 
 
-def _store_operands(node: Node) -> bool:
-    updated = list(targets(node).values())
+def _store_operands(node: Node, updated: list[Node]) -> bool:
     # For each value, the targets that it reads. None stands for an element in another place.
     reads: dict[Node, set[Node | None]] = defaultdict(set)
     for target in updated:

@@ -47,7 +47,7 @@ def targets(node: Node) -> dict[Any, Any]:
     kwargs: Any = node.kwargs
     if node.target in (*INDEXED_WRITES, *VIEW_WRITES) or collective_kind(node) == "all_reduce":
         return {None: args[0]}
-    if is_foreach(node):
+    if is_foreach(node) and isinstance(args[0], (list, tuple)):  # a power's base may be a number
         return dict(enumerate(args[0]))
     if not is_custom_write(node):
         return {}

@@ -1,3 +1,5 @@
+"""A custom op for the programs that Inductor gets wrong."""
+
 import torch
 
 

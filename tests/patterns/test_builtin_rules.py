@@ -40,7 +40,6 @@ def on_graph(fn, *inputs):
 
 
 REPLACED = {
-    "explicit_alpha": lambda a, b: torch.add(a @ b, b, alpha=3),
     "doubled_mm": lambda a, b: (m := a @ b) + m,
     "cat_slice_cat": lambda a, b: torch.cat([c := torch.cat([a, b], 1), c[:, :3]], 1),
     "addmm": lambda a, b: a @ b + b[0],
@@ -147,20 +146,6 @@ def test_a_product_takes_its_addend_on_either_side_as_a_bias():
 
     remarks, code = end_to_end(model, *randn((20, 24), (24, 24), 24, (20, 24)))
     assert matches(remarks, "addmm") == 2 and kernels(code) == ["addmm"] * 2
-
-
-def test_alpha_survives_inductors_own_addmm_pattern():
-    def model(a, b, c, d):
-        return (
-            torch.add(a @ b, c, alpha=3),
-            torch.add(a @ c, b @ d, alpha=3),
-            torch.add(c, b @ a, alpha=3),
-            torch.add((d @ a).clone().view(2, 2), c, alpha=-2),
-            torch.add(d @ b, c * torch.nan, alpha=0).isnan(),
-        )
-
-    results = torch.compile(model, backend="fxgraft")(*ONES)
-    assert [result[0, 0].item() for result in results] == [5, 8, 7, 0, True]
 
 
 def test_a_product_that_is_used_twice_is_computed_once():

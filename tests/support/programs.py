@@ -3,6 +3,7 @@
 Each statement runs in eager mode as it is drawn, so that the next one can fit the shapes.
 """
 
+import re
 from dataclasses import dataclass
 
 import torch
@@ -154,6 +155,7 @@ def make_inputs(rows=12):
 class _Writer:
     def __init__(self, draw):
         self.draw, self.lines, self.names = draw, [], ["x", "u"]
+        self.writes_only_plain = False
         self.scope = GLOBALS | {"VOCAB": VOCAB} | dict(zip(ARGUMENTS.split(", "), make_inputs()))
 
     def pick(self, choices):
@@ -177,6 +179,8 @@ class _Writer:
         d = self.pick(range(max(1, self.scope[t].dim())))
         p, q = self.pick([BUFFERS, BUFFERS[::-1]])
         line = template.format(t=t, s=s, d=d, p=p, q=q)
+        if self.writes_only_plain and re.search(r"(copy_|lerp_|\] = ).*detach", template):
+            return line, None
         trial = self.scope | {name: self.scope[name].clone() for name in BUFFERS}
         try:
             exec(line, trial)
@@ -190,6 +194,7 @@ def programs(draw):
     writer = _Writer(draw)
     kind = writer.pick(["training", "training", "whole step", "inference", "subclass"])
     families = [name for name in FAMILIES if (kind, name) != ("subclass", "collective")]
+    writer.writes_only_plain = kind == "subclass"  # torch takes no subclass into a plain buffer
     # Half of the programs are about buffers, and most of those end in no large loss.
     has_buffers = draw(st.booleans())
     families += ["read of a buffer", "write"] * (4 if has_buffers else 0)
@@ -210,7 +215,9 @@ def programs(draw):
             terms.append("main")
             extras += ["z"] * draw(st.booleans())
     lines = [*writer.lines, f"loss = {' + '.join(terms)} + x.mean()"]
-    if kind == "whole step":
+    if kind == "subclass":  # torch refuses a gradient whose type is not its output's
+        lines.append(f"return [loss + u.mean(), {', '.join(f'{e}.detach()' for e in extras)}]")
+    elif kind == "whole step":
         lines.append("grads = torch.autograd.grad(loss, (x, u, a, b, bias, w), allow_unused=True)")
         lines.append(f"return [t.detach() for t in [{', '.join(['loss', *extras])}]], grads")
     else:

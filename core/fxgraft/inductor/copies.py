@@ -6,6 +6,7 @@ import functools
 
 import torch
 from torch.fx import Node
+from torch.fx.node import has_side_effect
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fxgraft.graph import Editor, is_call, saved_share
@@ -15,7 +16,8 @@ __all__ = ["keep"]
 _library = torch.library.Library("fxgraft", "FRAGMENT")
 _library.define("keep(Tensor tensor) -> Tensor", tags=(torch.Tag.flexible_layout,))
 _library.impl("keep", torch.clone, "CompositeExplicitAutograd")
-_KEEP = torch.ops.fxgraft.keep.default
+# The partitioner would put off a pure op that only the backward needs, whatever its tags say.
+_KEEP = has_side_effect(torch.ops.fxgraft.keep.default)
 
 
 def keep(node: Node) -> Node:

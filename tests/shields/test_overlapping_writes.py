@@ -1,0 +1,95 @@
+"""The shields for a write that Inductor makes in place, over what it still reads."""
+
+import pytest
+import torch
+
+from cases.inductor_faults import shift_into
+from support.shields import assert_mended, assert_right, on_buffers, slow
+
+
+def test_a_custom_op_that_reads_a_clone_of_what_it_writes():
+    def program(compile_):
+        x = torch.arange(5.0)
+        compile_(lambda x: shift_into(x.clone(), x))(x)
+        assert compile_ is torch.compile or x.tolist() == [0, 0, 1, 2, 3]
+        return x
+
+    assert_mended(program, "a custom op reads a copy")
+
+
+def test_a_custom_op_on_two_equal_values():
+    code = "a = x * 2; b = x * 2; shift_into(a, b); return b * w"
+    assert assert_right(on_buffers(code, training=True))
+
+
+def test_a_custom_op_whose_operands_are_one_tensor_in_eager_too():
+    assert not assert_right(on_buffers("shift_into(x, x)"))
+
+
+def test_a_value_that_is_read_before_a_custom_op_writes_its_source():
+    code = "old = x[i]; shift_into(y, x); return old.sum(0) * w"
+    assert_mended(on_buffers(code, training=True), "before a custom op writes it")
+
+
+def test_an_indexed_write_from_a_copy_of_the_same_tensor():
+    assert_mended(on_buffers("x[i[:15]] = x[:15].clone()"), "an indexed write reads a copy")
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "x.index_add_(0, i, x.clone())",
+        "i[(i + 1) % 20] = torch.arange(20)",
+        *slow(
+            "x[:, i] = x.T.clone()",
+            "x.view(-1)[i] = x[0].clone()",
+            "x.index_copy_(0, i, x.clone())",
+            "h = x @ y; h[i] = h.clone(); return h",
+            "i[i.clone()] = torch.arange(20) * 2",
+        ),
+    ],
+)
+def test_other_indexed_writes(code):
+    assert assert_right(on_buffers(code))
+
+
+def test_a_foreach_op_that_updates_its_tensors_from_each_other():
+    code = "torch._foreach_add_([x, y], [y.clone(), x * 2])"
+    assert_mended(on_buffers(code), "a foreach op reads copies")
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "torch._foreach_add_([x], [x.T * 2])",
+        *slow("torch._foreach_copy_([x, y], [y.clone(), x.clone()])"),
+    ],
+)
+def test_other_foreach_ops(code):
+    assert_right(on_buffers(code))
+
+
+def test_gradients_for_each_row_through_an_indexed_write_into_an_expanded_tensor():
+    picks, c = torch.tensor([2, 0, 0]), torch.tensor([1.0, 2.0, 3.0])
+
+    def f(row):
+        return (torch.stack(row.unbind(-1), -1).index_select(-1, picks) * c).sum()
+
+    def program(compile_):
+        return compile_(torch.vmap(torch.func.grad(f)), dynamic=True)(torch.randn(5, 3))
+
+    assert_mended(program, "an expanded tensor")
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "return (x @ y).view(-1).unfold(0, 20, 1)[:20].index_put((i[:3],), x[:3])",
+        *slow(
+            "return y[0].sin().expand(20, 20).index_add(0, i, x)",
+            "return torch.diagonal_scatter((x @ y)[0].expand(20, 20), x[0])",
+        ),
+    ],
+)
+def test_other_tensors_that_overlap_themselves(code):
+    assert assert_right(on_buffers(code))
