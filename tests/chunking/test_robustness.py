@@ -85,6 +85,24 @@ def test_an_upstream_inf_or_nan_reaches_just_the_entries_that_it_does_in_eager(s
     assert strategies(report) == [STRATEGIES[strategy]]
 
 
+def masked_sum(z, y):
+    return (z.log_softmax(-1).gather(-1, y.clamp(min=0)[..., None])[..., 0] * (y >= 0)).sum()
+
+
+@both_strategies
+@pytest.mark.parametrize("live", [0, 5])
+def test_an_upstream_inf_times_a_mask_of_zeros_is_nan_as_in_eager(strategy, live):
+    module, (x, y) = Head(DIM, VOCAB, masked_sum), _batched(ROWS, DIM, VOCAB)
+    y[:, live:] = IGNORE
+    with fxgraft.record() as report:
+        call = interpreted(module, strategy)
+        for upstream in (math.inf, -2.5):
+            ours, eagers = (run(module, (x, y), fn, upstream)[1] for fn in (call, None))
+            assert ours["proj.weight"].isnan().all() == (upstream == math.inf)
+            torch.testing.assert_close(ours, eagers, equal_nan=True)
+    assert strategies(report) == [STRATEGIES[strategy]]
+
+
 def loop_then_square(z, y):
     picked = [row.log_softmax(-1).gather(-1, t[:, None])[:, 0] for row, t in zip(z, y)]
     return torch.stack(picked).square().mean()

@@ -54,7 +54,9 @@ _MOST_FACTORS = 3
 class LiveRows:
     """It adds nodes at the editor's place. Those that end up unused never leave the excerpt."""
 
-    def __init__(self, region: Region, ctx: fxgraft.Context) -> None:
+    def __init__(self, region: Region, ctx: fxgraft.Context, by_value: bool = True) -> None:
+        """Without ``by_value``, only what is selected away counts as zero, and no product does."""
+        self._by_value, self._value_tests = by_value, set[Node]()
         self._region, self._editor, self._ctx = region, region.editor, ctx
         tangents = filter(is_tangent, region.seed.graph.nodes)
         self._late = closure([*region.costly, *tangents], lambda node: node.users)
@@ -75,6 +77,18 @@ class LiveRows:
             if masks[-1] is None:
                 return None
         return self._any([*masks, *self._not_finite()]) if masks else None
+
+    def has_zero_factor(self, gradients: Iterable[Node]) -> Mask:
+        """A scalar: whether some row is zero only as a product with 0. None if none can be."""
+        results = [node for node in gradients if self._region.outside_users(node)]
+        live = self._any([self._nonzero_rows(node) for node in results])
+        if live is None or self._value_tests.isdisjoint(
+            closure([live], lambda n: n.all_input_nodes)
+        ):
+            return None
+        selected, call = LiveRows(self._region, self._ctx, by_value=False), self._editor.call
+        reached = self._any([selected._nonzero_rows(node) for node in results])
+        return call(aten.any.default, self._all([reached, call(aten.logical_not.default, live)]))
 
     def _not_finite(self) -> list[Mask]:
         """Zero times NaN is NaN. So a hidden state that is not finite spoils eager's gradients."""
@@ -135,7 +149,10 @@ class LiveRows:
             mask = self._nonzero(node.all_input_nodes[0])
             return mask and call(node.target, mask, *node.args[1:], **node.kwargs)
         if node not in self._late:
-            return None if packet(node) is aten.full else call(aten.ne.Scalar, node, 0)
+            if packet(node) is aten.full or not self._by_value:
+                return None
+            self._value_tests.add(test := call(aten.ne.Scalar, node, 0))
+            return test
         if not is_pointwise(node):
             return None
         mask = self._combine(node, self._nonzero, self._condition)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
@@ -11,7 +12,17 @@ import torch
 from torch.fx import Node
 
 import fxgraft
-from fxgraft.graph import is_tangent, nbytes, packet, shape, value, views_of
+from fxgraft.graph import (
+    guess_size,
+    is_backward,
+    is_tangent,
+    nbytes,
+    numel,
+    packet,
+    shape,
+    value,
+    views_of,
+)
 from fxgraft.inductor.ops import auto_functionalized
 from fxgraft_chunking.declined import Declined
 from fxgraft_chunking.emit.body import Body
@@ -51,8 +62,9 @@ class Written:
 def write_loops(plan: Plan, ctx: fxgraft.Context, may_skip: bool = True) -> Written:
     """Edit the plan's excerpt. Raises Declined."""
     writer = _LoopWriter(plan)
-    if may_skip and ctx.options.skip_rows:
-        writer.find_live_rows(plan.running_loops, ctx)
+    skips_rows = may_skip and ctx.options.skip_rows
+    if skips_rows or plan.deferral:
+        writer.find_live_rows(plan, ctx, skips_rows)
     if plan.deferral is None:
         writer.recompute(plan.loops)
     else:
@@ -70,22 +82,49 @@ class _LoopWriter:
         self._chunk_rows, self._end = plan.chunk_rows, plan.excerpt.output
         self._is_partitioned = any(map(is_tangent, plan.excerpt.graph.nodes))
         self._live_rows: list[Node] = []
+        self._has_zero_factor: Node | None = None
         self._unread: Collection[Node] = ()
         self.replacements: dict[Node, Node] = {}
         """For each member that is a result of a loop, its value outside."""
         self.written = Written({}, [], skips_rows=False)
 
-    def find_live_rows(self, loops: list[Loop], ctx: fxgraft.Context) -> None:
+    def find_live_rows(self, plan: Plan, ctx: fxgraft.Context, skips_rows: bool) -> None:
         with self._editor.before(self._end, like=self._region.seed):
             live = LiveRows(self._region, ctx)
-            if mask := live.mask(node for loop in loops for node in loop.results):
+            results = (node for loop in plan.running_loops for node in loop.results)
+            if mask := skips_rows and live.mask(results):
                 self._live_rows = self._items(self._editor.call(ops.live_rows, mask))
                 self._unread, self.written.skips_rows = live.unread, True
+            if (mask or plan.deferral) and is_backward(plan.loops[-1].results[0]):
+                self._has_zero_factor = live.has_zero_factor(plan.loops[-1].results)
 
     def recompute(self, loops: list[Loop]) -> None:
         for loop in loops:
             with self._editor.before(self._end, like=loop.results[0]):
-                self._finish(loop.results, self._run(self._body(loop, {})))
+                code = self._body(loop, {})
+                outputs = self._run(code)
+                if loop is loops[-1] and self._has_zero_factor:
+                    upstream = [n for n in code.builder.tensors if is_backward(n) or is_tangent(n)]
+                    outputs = self._spoiled(outputs, upstream)
+                self._finish(loop.results, outputs)
+
+    def _spoiled(self, gradients: list[Node], upstream: list[Node]) -> list[Node]:
+        """NaN, if a row that is zero by a factor of 0 has met an upstream inf or NaN.
+
+        Eager multiplies the two. A loop has skipped that row, or has run before the upstream came.
+        """
+        editor, call = self._editor, self._editor.call
+        by_row = (node for node in upstream if numel(node) <= guess_size(self._region.rows))
+        floats = [node for node in by_row if value(node).is_floating_point()]
+        if self._has_zero_factor is None or not floats:
+            return gradients
+        zeros = (call(aten.sum.default, call(aten.mul.Tensor, node, 0.0)) for node in floats)
+        total = functools.reduce(functools.partial(call, aten.add.Tensor), zeros)
+        spoil = call(aten.where.self, self._has_zero_factor, total, editor.full([], 0, like=total))
+        return [
+            call(aten.add.Tensor, node, spoil) if value(node).is_floating_point() else node
+            for node in gradients
+        ]
 
     def defer(self, backward: Loop, deferral: Deferral) -> None:
         editor, merged = self._editor, deferral.merged
@@ -111,6 +150,7 @@ class _LoopWriter:
                 else output
                 for node, output in zip(backward.results, outputs[count:])
             ]
+            gradients = self._spoiled(gradients, [factor])
             if deferral.zeros:
                 fallback = self._body(Loop(backward.results), {}, deferral.scaled)
                 gradients = self._redo(fallback, gradients, deferral.zeros)
