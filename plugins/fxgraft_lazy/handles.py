@@ -59,7 +59,7 @@ class Memory:
 
     def handle(self, value: Value) -> Handle:
         """A new tensor for a value in this memory."""
-        handle = internals.blank(Handle, value.fake)
+        handle = internals.blank(Handle, *value.layout)
         handle.__class__ = largest(self.heads).kind
         handle._value, handle._memory = value, self
         self._handles[id(handle)] = handle

@@ -11,7 +11,8 @@ from torch.fx import GraphModule, Node, map_arg
 
 import fxgraft
 from fxgraft import graph
-from fxgraft_lazy.record import SHRINK, Unrecordable, replaced
+from fxgraft_lazy.handles import pending
+from fxgraft_lazy.record import SHRINK, replaced
 from fxgraft_lazy.tensor import start
 
 aten = torch.ops.aten
@@ -85,22 +86,25 @@ def _build(
     for step in steps:
         args, kwargs = replaced(_Place, lambda place: values[place.index], (step.args, step.kwargs))
         with step.mode.entered():
-            try:
-                if not (step.is_matmul and _is_worth_it(step.op, args, least)):
-                    raise Unrecordable
-                values.append(start(options, step.op, args, kwargs))
-            except Unrecordable:
+            if (
+                step.is_matmul
+                and not pending(args)
+                and (shape := _worthy_shape(step.op, args, least))
+            ):
+                values.append(start(options, shape, step.op, args, kwargs))
+            else:
                 values.append(step.op(*args, **kwargs))  # which records, if an operand is lazy
     return [values[index] for index in results]
 
 
-def _is_worth_it(matmul: Any, args: Sequence[Any], least: int) -> bool:
-    """At the sizes of this call. One new token's logits are smaller than a copy of the weights."""
+def _worthy_shape(matmul: Any, args: Sequence[Any], least: int) -> tuple[int, ...] | None:
+    """That of this call's logits. None if they are small, as those of one new token are."""
     position = _MATMULS[matmul.overloadpacket]
     hidden, weight = args[position : position + 2]
-    depth = max(hidden.shape[-1], 1)
-    count = hidden.numel() // depth * (weight.numel() // depth)
-    return count * max(4, hidden.itemsize) >= least and count > hidden.numel() + weight.numel()
+    shape = (*hidden.shape[:-1], weight.numel() // max(hidden.shape[-1], 1))
+    count = math.prod(shape)
+    is_large = count * max(4, hidden.itemsize) >= least and count > hidden.numel() + weight.numel()
+    return shape if is_large else None
 
 
 def _is_matmul(node: Node) -> bool:

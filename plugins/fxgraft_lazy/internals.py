@@ -147,10 +147,17 @@ def before_assigning_data(prepare: Callable[[torch.Tensor], None]) -> None:
 # Tensors
 
 
-def blank(kind: type[torch.Tensor], like: torch.Tensor) -> Any:
-    """A tensor with the layout of ``like`` and no memory."""
+def blank(
+    kind: type[torch.Tensor],
+    shape: Sequence[int],
+    strides: Sequence[int],
+    offset: int,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> Any:
+    """A tensor with no memory."""
     tensor = torch.Tensor._make_wrapper_subclass(
-        kind, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=like.device
+        kind, shape, strides, offset, dtype=dtype, device=device
     )
     C._set_throw_on_mutable_data_ptr(tensor)  # or C++ would get a null pointer
     return tensor
@@ -231,7 +238,6 @@ def catch_in_this_node(op: Op, replacement: Callable[..., Any]) -> None:
     C._push_on_torch_dispatch_stack(_Catching(op, replacement))
 
 
-@functools.cache
 def past_overrides(function: Any) -> Callable[..., Any]:
     """A Python function of torch, less its first step of looking for ``__torch_function__``.
 

@@ -8,12 +8,15 @@ pending tensor needs is freed at once, the copy of the weights too.
 from __future__ import annotations
 
 import itertools
+import math
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+
+from fxgraft_lazy.layouts import Layout
 
 SHRINK = 8
 """A result this many times smaller than what it was made from is a summary, and cheap to store."""
@@ -33,8 +36,8 @@ class Head:
     """The class of its lazy tensors."""
     options: Mapping[str, Any]
     """Those of the compile that it was taken from."""
-    logits: torch.Tensor
-    """A meta tensor like them."""
+    shape: tuple[int, ...]
+    itemsize: int
     rank: int
     """Autograd's, at the matmul."""
     pending: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
@@ -42,6 +45,14 @@ class Head:
     gates: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
     snapshot_bytes: int = 0
     is_stored: bool = False
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.itemsize
 
 
 class Snapshot:
@@ -58,7 +69,7 @@ class Snapshot:
 
 @dataclass(eq=False)
 class Result:
-    fake: torch.Tensor
+    layout: Layout
     base: Value | None = None
     """For a view, the value that its memory was made as."""
     is_wide: bool = False
@@ -103,8 +114,8 @@ class Value:
     index: int = 0
 
     @property
-    def fake(self) -> torch.Tensor:
-        return self.entry.results[self.index].fake
+    def layout(self) -> Layout:
+        return self.entry.results[self.index].layout
 
     @property
     def base(self) -> Value:
@@ -116,11 +127,11 @@ class Value:
 
 
 def largest(heads: Iterable[Head]) -> Head:
-    return max(heads, key=lambda head: (head.logits.numel(), -head.rank))
+    return max(heads, key=lambda head: (head.numel, -head.rank))
 
 
-def is_small(tensor: torch.Tensor, heads: Iterable[Head]) -> bool:
-    return tensor.numel() * SHRINK <= largest(heads).logits.numel()
+def is_small(tensor: torch.Tensor | Layout, heads: Iterable[Head]) -> bool:
+    return math.prod(tensor.shape) * SHRINK <= largest(heads).numel
 
 
 def needed(last: Iterable[Entry]) -> list[Entry]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 
 from fxgraft_lazy import internals, rows, tracing
 from fxgraft_lazy.handles import Handle, Memory, bare, heads_of, is_real, memory_of, pending
+from fxgraft_lazy.layouts import is_contiguous
 from fxgraft_lazy.record import Head, Unrecordable, Value, instances, is_small, replaced
 from fxgraft_lazy.results import unread
 from fxgraft_lazy.writes import write
@@ -28,9 +28,11 @@ def record(
     """Returns what the op would, or raises Unrecordable. A factory needs ``heads``."""
     lazy = pending((args, kwargs))
     memories = {h._value.base: memory for h in lazy if (memory := memory_of(h))}
+    if op is aten.detach.default and args[0].is_inference():
+        return args[0]._memory.handle(args[0]._value)  # which eager lets be written in any mode
     if op in _SAME:
         return _view(args[0], args[0]._value)
-    if op is aten.new_empty_strided.default and _is_contiguous(*args[1:]):
+    if op is aten.new_empty_strided.default and is_contiguous(*args[1:]):
         # The backward of a write to a view starts so. Strides would keep chunking out.
         op, args = aten.new_zeros.default, args[:2]
     heads |= heads_of(lazy)
@@ -76,10 +78,6 @@ def _view(source: Any, value: Value) -> Handle:
         return source._memory.handle(value)
     with torch.inference_mode(source.is_inference()):
         return source._memory.handle(value)
-
-
-def _is_contiguous(sizes: Sequence[int], strides: Sequence[int]) -> bool:
-    return all(n == 1 or strides[dim] == math.prod(sizes[dim + 1 :]) for dim, n in enumerate(sizes))
 
 
 def _is_large(tensor: torch.Tensor, heads: frozenset[Head]) -> bool:

@@ -36,7 +36,7 @@ def compute(handles: Iterable[Handle], use: str) -> None:
                 continue
             if not memory.last.is_heavy:
                 _replay([memory])
-            elif memory.is_awaited or is_small(memory.base.fake, memory.heads):
+            elif memory.is_awaited or is_small(memory.base.layout, memory.heads):
                 _run_pass([memory, *filter(_is_due, _heavy(memory.heads))])
             else:
                 store(memory.heads, use)
@@ -44,7 +44,7 @@ def compute(handles: Iterable[Handle], use: str) -> None:
 
 def _size(handle: Handle) -> int:
     memory = memory_of(handle)
-    return 0 if memory is None else memory.base.fake.numel()
+    return 0 if memory is None else memory.base.layout.numel
 
 
 def compute_unread() -> None:
@@ -55,9 +55,9 @@ def compute_unread() -> None:
             memories = _heavy(heads)
             due = list(filter(_is_due, memories))
             # A few rows that the program has kept are small too, unless they add up.
-            rows = [m for m in memories if m not in due and is_small(m.base.fake, heads)]
-            count = sum(memory.base.fake.numel() for memory in rows)
-            if 2 * SHRINK * count <= largest(heads).logits.numel():
+            rows = [m for m in memories if m not in due and is_small(m.base.layout, heads)]
+            count = sum(memory.base.layout.numel for memory in rows)
+            if 2 * SHRINK * count <= largest(heads).numel:
                 due += rows
             if due:
                 _run_pass(due)
@@ -69,7 +69,7 @@ def _heavy(heads: Iterable[Head]) -> list[Memory]:
 
 def _is_due(memory: Memory) -> bool:
     """Whether it joins any pass. Wide values do not, or all that autograd saved would be stored."""
-    is_summary = not memory.base.is_wide and is_small(memory.base.fake, memory.heads)
+    is_summary = not memory.base.is_wide and is_small(memory.base.layout, memory.heads)
     return is_summary or memory.is_awaited
 
 
@@ -98,12 +98,15 @@ def store(heads: frozenset[Head], use: str) -> None:
     _replay(_in_order(memories), is_last=True)
     for head in found:
         head.is_stored = True
+    report_whole(largest(heads), use)
+
+
+def report_whole(head: Head, use: str) -> None:
     frames = (
         f for f in reversed(traceback.extract_stack()) if not f.filename.startswith(_NOT_THE_USERS)
     )
     source = next((f"{frame.filename}:{frame.lineno}" for frame in frames), "")
-    logits = largest(heads).logits
-    shape, size = list(logits.shape), logits.nbytes
+    shape, size = list(head.shape), head.nbytes
     message = f"computed the logits {shape} of {size / 2**20:.1f} MiB whole, for {use}"
     data = {"op": use, "bytes": size}
     fxgraft.Remark("lazy", "declined", message, source, stage="run", data=data).publish()
@@ -151,9 +154,9 @@ def _fill(
 
 def _laid_out(tensor: torch.Tensor, value: Value, must_copy: bool = False) -> torch.Tensor:
     """With the strides that were promised when it was recorded, on which its views rely."""
-    fake = value.fake
-    steps = zip(fake.shape, fake.stride(), tensor.stride())
+    shape, strides, _, dtype, _ = value.layout
+    steps = zip(shape, strides, tensor.stride())
     is_alike = all(size == 1 or promised == step for size, promised, step in steps)
-    if is_alike and not (must_copy or tensor.storage_offset()) and tensor.dtype == fake.dtype:
+    if is_alike and not (must_copy or tensor.storage_offset()) and tensor.dtype == dtype:
         return tensor
-    return tensor.new_empty_strided(fake.shape, fake.stride(), dtype=fake.dtype).copy_(tensor)
+    return tensor.new_empty_strided(shape, strides, dtype=dtype).copy_(tensor)

@@ -9,6 +9,7 @@ changes: autograd still sees the logits being indexed.
 from __future__ import annotations
 
 import functools
+import math
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ import torch
 
 from fxgraft_lazy import internals
 from fxgraft_lazy.handles import bare, memory_of, pending
+from fxgraft_lazy.layouts import Layout
 from fxgraft_lazy.record import Entry, Unrecordable, Value, replaced
 from fxgraft_lazy.tracing import call, named, snapshot
 
@@ -42,10 +44,10 @@ def picked(op: internals.Op, args: Sequence[Any]) -> Value | None:
         return None
     value = args[0]._value
     try:
-        ids = _indexed(_numbers(value.fake), replaced(torch.Tensor, bare, index))
+        ids = _indexed(_numbers(value.layout), replaced(torch.Tensor, bare, index))
         with internals.plain_torch():
             flat = ids.flatten()
-        return _reshaped(_rows(value, flat), [*ids.shape, value.fake.shape[-1]])
+        return _reshaped(_rows(value, flat), [*ids.shape, value.layout.shape[-1]])
     except Unrecordable:
         return None
 
@@ -81,7 +83,7 @@ def _rows(value: Value, ids: torch.Tensor) -> Value:
         raise Unrecordable
     if maker.op in (aten.mm.default, aten.addmm.default):
         *bias, hidden, weight = maker.args
-        if hidden.is_wide or any(b.fake.dim() > 1 for b in bias):
+        if hidden.is_wide or any(b.layout.rank > 1 for b in bias):
             raise Unrecordable
         rows = call(maker.op, *bias, _select(hidden, 0, ids), weight, **maker.kwargs)
     else:
@@ -92,14 +94,14 @@ def _rows(value: Value, ids: torch.Tensor) -> Value:
 
 def _on_rows(entry: Entry, ids: torch.Tensor, given: dict[Value, Value]) -> Value:
     """Repeat an op that keeps rows apart, on some rows. ``given`` has those of some inputs."""
-    shape, arguments = entry.results[0].fake.shape, _row_wise_arguments(entry)
+    shape, arguments = entry.results[0].layout.shape, _row_wise_arguments(entry)
 
     def operand(value: Value) -> Value:
         if value in given:
             return given[value]
-        if value.fake.dim() <= 1 and not value.entry.is_heavy:
+        if value.layout.rank <= 1 and not value.entry.is_heavy:
             return value
-        if not value.is_wide or value.fake.shape != shape:
+        if not value.is_wide or value.layout.shape != shape:
             raise Unrecordable
         return _rows(value, ids)
 
@@ -111,7 +113,7 @@ def _row_wise_arguments(entry: Entry) -> dict[str, Any]:
         raise Unrecordable
     packet, arguments = entry.op.overloadpacket, named(entry.op, entry.args, entry.kwargs)
     if packet in _SOFTMAXES | _SOFTMAX_GRADIENTS:
-        if arguments["dim"] in (-1, entry.results[0].fake.dim() - 1):
+        if arguments["dim"] in (-1, entry.results[0].layout.rank - 1):
             return arguments | {"dim": -1}
     elif packet in _COPIES or torch.Tag.pointwise in entry.op.tags:
         return arguments
@@ -139,36 +141,36 @@ def _parts(value: Value, known: dict[Value, _Parts]) -> _Parts:
             except Unrecordable:
                 return known[value]
             if spread:
-                known[value] = _Parts(spread, rest and _reshaped(rest, value.fake.shape))
+                known[value] = _Parts(spread, rest and _reshaped(rest, value.layout.shape))
     return known[value]
 
 
 def _parts_of_result(entry: Entry, known: dict[Value, _Parts]) -> _Parts:
     if entry.op is None or not entry.inputs or len(entry.results) > 1:
         raise Unrecordable
-    packet, first, result = entry.op.overloadpacket, entry.args[0], entry.results[0].fake
+    packet, first, result = entry.op.overloadpacket, entry.args[0], entry.results[0].layout
     if packet in (aten.index_put, aten.index_add):
         return _Parts([_spread(entry)], None)
     if entry.after or not isinstance(first, Value):
         raise Unrecordable
     if packet is aten.add and not entry.kwargs and len(entry.inputs) == 2:
-        if any(term.fake.shape != result.shape for term in entry.inputs):
+        if any(term.layout.shape != result.shape for term in entry.inputs):
             raise Unrecordable
         terms = [_parts(term, known) for term in entry.inputs]
         spread = [part for term in terms for part in term.spread]
         return _Parts(spread, _total([term.rest for term in terms]) if spread else None)
-    if packet not in _SLICES and (packet not in _LINEAR or first.fake.shape != result.shape):
+    if packet not in _SLICES and (packet not in _LINEAR or first.layout.shape != result.shape):
         raise Unrecordable
     spread, rest = _parts(first, known)
     if not spread:
         raise Unrecordable
     if packet in _SLICES:
         _, _, dim, *bounds = entry.args
-        if dim % result.dim() == result.dim() - 1:
+        if dim % result.rank == result.rank - 1:
             raise Unrecordable
         numbers = _numbers(result)
         with internals.plain_torch():
-            places = _SLICES[packet](numbers, dim % result.dim(), *bounds).flatten()
+            places = _SLICES[packet](numbers, dim % result.rank, *bounds).flatten()
             spread = [(places[ids], rows) for ids, rows in spread]
     else:
         spread = [(ids, _on_rows(entry, ids, {first: rows})) for ids, rows in spread]
@@ -177,7 +179,7 @@ def _parts_of_result(entry: Entry, known: dict[Value, _Parts]) -> _Parts:
 
 def _spread(entry: Entry) -> tuple[torch.Tensor, Value]:
     """The rows that the backward of a pick adds to zeros."""
-    given, result = named(entry.op, entry.args, entry.kwargs), entry.results[0].fake
+    given, result = named(entry.op, entry.args, entry.kwargs), entry.results[0].layout
     if given.get("accumulate"):
         index, rows = given["indices"], given["values"]
     elif "source" in given and given["dim"] >= 0 and given.get("alpha", 1) == 1:
@@ -188,7 +190,7 @@ def _spread(entry: Entry) -> tuple[torch.Tensor, Value]:
     if entry.after or not is_zeros:
         raise Unrecordable
     ids = _indexed(_numbers(result), replaced(Value, _real, index))
-    if rows.fake.shape != (*ids.shape, result.shape[-1]):
+    if rows.layout.shape != (*ids.shape, result.shape[-1]):
         raise Unrecordable
     with internals.plain_torch():
         ids = ids.flatten()
@@ -198,7 +200,7 @@ def _spread(entry: Entry) -> tuple[torch.Tensor, Value]:
 def _product(entry: Entry, side: int) -> Value | None:
     """``side`` is the operand that may be a gradient with rows of zeros, or its transpose."""
     operand, other = entry.args[side], entry.args[1 - side]
-    is_transposed = not operand.fake.is_contiguous()
+    is_transposed = not operand.layout.is_contiguous
     spread, rest = _parts(call(aten.t.default, operand) if is_transposed else operand, {})
     if not spread:
         return None
@@ -212,7 +214,9 @@ def _product(entry: Entry, side: int) -> Value | None:
         if is_transposed != bool(side):  # the matmul sums over the rows
             total = _total([total, times(rows, _select(other, side, ids))])
         else:
-            total = total or call(aten.new_zeros.default, other, list(entry.results[0].fake.shape))
+            total = total or call(
+                aten.new_zeros.default, other, list(entry.results[0].layout.shape)
+            )
             index = snapshot(ids, entry.heads)
             total = call(aten.index_add.default, total, side, index, times(rows, other))
     return total
@@ -220,14 +224,14 @@ def _product(entry: Entry, side: int) -> Value | None:
 
 def _sum(entry: Entry) -> Value | None:
     given = named(entry.op, entry.args, entry.kwargs)
-    source, rank = given["self"], given["self"].fake.dim()
+    source, rank = given["self"], given["self"].layout.rank
     dims = {dim % rank for dim in given.get("dim") or range(rank)} if rank else set()
     if rank < 2 or not dims >= set(range(rank - 1)):
         return None
     spread, rest = _parts(source, {})
     if not spread:
         return None
-    over, shape = [0, 1] if rank - 1 in dims else [0], entry.results[0].fake.shape
+    over, shape = [0, 1] if rank - 1 in dims else [0], entry.results[0].layout.shape
     sums = [call(aten.sum.dim_IntList, rows, over, **entry.kwargs) for _, rows in spread]
     terms = [rest and call(entry.op, rest, *entry.args[1:], **entry.kwargs)]
     return _total([*terms, *(_reshaped(term, shape) for term in sums)])
@@ -241,11 +245,11 @@ def _total(terms: Sequence[Value | None]) -> Value | None:
 # Row numbers
 
 
-def _numbers(like: torch.Tensor) -> torch.Tensor:
+def _numbers(like: Layout) -> torch.Tensor:
     """The number of each row, in the shape of all but the last dimension."""
     leading, device = like.shape[:-1], like.device
     with internals.plain_torch():
-        return torch.arange(leading.numel(), device=device).view(leading)
+        return torch.arange(math.prod(leading), device=device).view(leading)
 
 
 def _indexed(numbers: torch.Tensor, index: Sequence[torch.Tensor | None]) -> torch.Tensor:
@@ -258,11 +262,13 @@ def _indexed(numbers: torch.Tensor, index: Sequence[torch.Tensor | None]) -> tor
 
 def _places(value: Value) -> torch.Tensor:
     """For each row of a view, the number of that row in its base."""
-    view, base = value.fake, value.base.fake
+    view, base = value.layout, value.base.layout
+    if not (view.rank and base.rank):
+        raise Unrecordable
     width = base.shape[-1]
-    *steps, offset = *view.stride()[:-1], int(view.storage_offset())
-    is_whole_rows = (view.dtype, view.shape[-1], view.stride(-1)) == (base.dtype, width, 1)
-    if not (is_whole_rows and base.is_contiguous()) or any(n % width for n in (*steps, offset)):
+    *steps, offset = *view.strides[:-1], view.offset
+    is_whole_rows = (view.dtype, view.shape[-1], view.strides[-1]) == (base.dtype, width, 1)
+    if not (is_whole_rows and base.is_contiguous) or any(n % width for n in (*steps, offset)):
         raise Unrecordable
     numbers, leading = _numbers(base), view.shape[:-1]
     with internals.plain_torch():
@@ -271,13 +277,13 @@ def _places(value: Value) -> torch.Tensor:
 
 def _is_reshaped(value: Value) -> bool:
     """Whether it has the rows of its base, in the same order."""
-    view, base = value.fake, value.base.fake
-    is_alike = (view.numel(), view.dtype, view.shape[-1:]) == (
-        base.numel(),
+    view, base = value.layout, value.base.layout
+    is_alike = (view.numel, view.dtype, view.shape[-1:]) == (
+        base.numel,
         base.dtype,
         base.shape[-1:],
     )
-    return is_alike and view.is_contiguous() and base.is_contiguous()
+    return is_alike and view.is_contiguous and base.is_contiguous
 
 
 def _real(value: Value) -> torch.Tensor:
@@ -291,8 +297,8 @@ def _select(value: Value, dim: int, ids: torch.Tensor) -> Value:
 
 
 def _reshaped(value: Value, shape: Sequence[int]) -> Value:
-    if value.fake.shape == tuple(shape):
+    if value.layout.shape == tuple(shape):
         return value
-    if not value.fake.is_contiguous():
+    if not value.layout.is_contiguous:
         value = call(aten.clone.default, value, memory_format=torch.contiguous_format)
     return call(aten.view.default, value, list(shape))

@@ -70,7 +70,7 @@ class Source:
 
     def _name(self, value: Value) -> str:
         name = self._names[value] = f"v{len(self._names)}"
-        self._sizes |= {f"{name}.shape[{dim}]": size for dim, size in enumerate(value.fake.shape)}
+        self._sizes |= {f"{name}.shape[{dim}]": size for dim, size in enumerate(value.layout.shape)}
         return name
 
     def _statement(self, entry: Entry) -> str:
@@ -84,7 +84,7 @@ class Source:
             # Dynamo compiles most ops again for each new float. In a tensor it is just data.
             if (holder := _holder(entry, item)) is not None and _taking_a_tensor(op, name):
                 op, self.arguments[texts[name]] = _taking_a_tensor(op, name), holder
-                cast = "" if entry.written else f".to({entry.results[0].fake.dtype})"
+                cast = "" if entry.written else f".to({entry.results[0].layout.dtype})"
         listed = list(texts.values())[: len(entry.args)]
         listed += [f"{name}={texts[name]}" for name in entry.kwargs]
         names = ", ".join(map(self._name, entry.outputs))
@@ -123,12 +123,14 @@ class Source:
 
 def _holder(entry: Entry, number: float) -> torch.Tensor | None:
     """A tensor that the op would treat as it does this number, but for its result's dtype."""
-    first, result = next(iter(entry.args), None), entry.results[0].fake
-    if not (isinstance(first, Value) and first.fake.is_floating_point()):
+    first, result = next(iter(entry.args), None), entry.results[0].layout
+    if not (isinstance(first, Value) and first.layout.dtype.is_floating_point):
         return None
-    if not (first.fake.dim() or result.is_floating_point()):
+    if not (first.layout.rank or result.dtype.is_floating_point):
         return None  # two scalars would be compared in the wider of their dtypes
-    dtype = torch.promote_types(result.dtype, torch.promote_types(first.fake.dtype, torch.float32))
+    dtype = torch.promote_types(
+        result.dtype, torch.promote_types(first.layout.dtype, torch.float32)
+    )
     return torch.full((), number, dtype=dtype, device=result.device)
 
 

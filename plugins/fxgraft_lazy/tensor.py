@@ -19,7 +19,7 @@ from fxgraft_lazy import calls, capture, history, internals, raw, tracing
 from fxgraft_lazy.handles import Handle, bare, heads_of, is_real, lock, pending, plain
 from fxgraft_lazy.record import Head, Unrecordable, instances, is_small, replaced
 from fxgraft_lazy.recording import record
-from fxgraft_lazy.results import compute, compute_unread
+from fxgraft_lazy.results import compute, compute_unread, report_whole
 
 aten = torch.ops.aten
 _NO_MEMORY = re.compile("access data pointer|data is not allocated")
@@ -64,21 +64,36 @@ raw.install(LazyTensor)
 
 @torch.compiler.disable
 def start(
-    options: Mapping[str, Any], matmul: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    options: Mapping[str, Any],
+    shape: Sequence[int],
+    matmul: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
 ) -> torch.Tensor:
-    """The lazy result of a matmul of real tensors. Raises Unrecordable."""
+    """The result, of this shape, of a matmul of real tensors. It is lazy if it can be."""
     operands = instances(torch.Tensor, (args, kwargs))
-    if internals.is_in_custom_forward() or internals.is_transformed():
-        raise Unrecordable
-    if not all(map(is_real, operands)) or not internals.has_overrides():
-        raise Unrecordable
+    dtype, device = operands[0].dtype, operands[0].device.type
+    if torch.is_autocast_enabled(device) and dtype == torch.float32:
+        dtype = torch.get_autocast_dtype(device)
+    head = Head(LazyTensor, options, tuple(shape), dtype.itemsize, internals.next_rank())
+    if obstacle := _obstacle(operands):
+        report_whole(head, obstacle)
+        return matmul(*args, **kwargs)
     if internals.running_node() is None:  # a checkpoint's second forward is no new step
         compute_unread()
-    logits = tracing.result_like(matmul, args, kwargs)
-    heads = frozenset([Head(LazyTensor, options, logits, internals.next_rank())])
-    lifted = {id(tensor): history.lifted(tensor, heads) for tensor in operands}
+    lifted = {id(tensor): history.lifted(tensor, frozenset([head])) for tensor in operands}
     args, kwargs = replaced(torch.Tensor, lambda tensor: lifted[id(tensor)], (args, kwargs))
     return matmul(*args, **kwargs)
+
+
+def _obstacle(operands: Sequence[torch.Tensor]) -> str | None:
+    if internals.is_in_custom_forward():
+        return "the forward of a custom Function"
+    if internals.is_transformed():
+        return "a functorch transform or forward-mode autograd"
+    if not (all(map(is_real, operands)) and internals.has_overrides()):
+        return "a graph with a tensor subclass"
+    return None
 
 
 # Above autograd

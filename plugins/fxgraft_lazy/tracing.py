@@ -1,4 +1,4 @@
-"""Makes the entries of the record. An op is tried on fake tensors, to learn its results."""
+"""Makes the entries of the record: an op with its results, or a copy of a real operand."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from fxgraft_lazy import internals
+from fxgraft_lazy.layouts import Layout, Operand, outcome
 from fxgraft_lazy.record import (
     SHRINK,
     Entry,
@@ -36,35 +37,19 @@ _MAX_SNAPSHOTS = 2
 def snapshot(tensor: torch.Tensor, heads: frozenset[Head], is_backward: bool = False) -> Value:
     """A copy, because neither a fused optimizer nor a write through ``.data`` leaves a sign."""
     with internals.plain_torch():
-        repeated = [step == 0 and size > 1 for size, step in zip(tensor.shape, tensor.stride())]
+        repeated = _repeated(Layout.of(tensor))
         core = tensor[tuple(slice(1 if once else None) for once in repeated)]
         copy = Snapshot(core.clone(), largest(heads))
-    with internals.faking():
-        fake = torch.empty_strided(
-            core.shape, copy.tensor.stride(), dtype=core.dtype, device=core.device
-        )
-    value = Value(Entry(None, (), {}, [Result(fake)], heads, is_backward, snapshot=copy))
+        result = Result(Layout.of(copy.tensor))
+    value = Value(Entry(None, (), {}, [result], heads, is_backward, snapshot=copy))
     return call(aten.expand.default, value, list(tensor.shape)) if any(repeated) else value
-
-
-def result_like(matmul: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.Tensor:
-    """A meta tensor like the result of a matmul of real tensors, under the autocast that is on."""
-    first = instances(torch.Tensor, args)[0]
-    dtype, device = first.dtype, first.device.type
-    if torch.is_autocast_enabled(device) and first.is_floating_point() and dtype != torch.float64:
-        dtype = torch.get_autocast_dtype(device)
-    with internals.plain_torch():
-        args, kwargs = replaced(
-            torch.Tensor, lambda t: torch.empty(t.shape, dtype=dtype, device="meta"), (args, kwargs)
-        )
-        return matmul(*args, **kwargs)
 
 
 def check_room(heads: frozenset[Head], tensors: Sequence[torch.Tensor]) -> None:
     """Raises Unrecordable if copies of these would make waiting dearer than computing."""
     size = sum(head.snapshot_bytes for head in heads)
     size += sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in tensors)
-    if size > _MAX_SNAPSHOTS * largest(heads).logits.nbytes:
+    if size > _MAX_SNAPSHOTS * largest(heads).nbytes:
         raise Unrecordable
 
 
@@ -112,57 +97,48 @@ def trace(
     changed = written(op, args, kwargs)
     if any(source.depth >= _MAX_DEPTH for source in sources) or _overlaps(changed, inputs):
         raise Unrecordable
-    fake_args, fake_kwargs = replaced(Value, lambda value: value.fake, (args, kwargs))
-    try:
-        with internals.faking():
-            returned = op(*fake_args, **fake_kwargs)
-    except Exception as error:  # it depends on the data, or it is an error in eager mode too
-        raise Unrecordable from error
-    fakes = instances(object, returned)
-    devices = {value.fake.device for value in inputs if value.fake.dim()}
-    for fake in fakes:
-        if not (isinstance(fake, torch.Tensor) and internals.is_dense(fake)):
-            raise Unrecordable
-        if devices and fake.device not in devices:
-            raise Unrecordable  # who moves a tensor to the CPU wants the device's memory back
-    if not fakes:
+    operands = {id(value): Operand(position) for position, value in enumerate(inputs)}
+    filled = replaced(Value, lambda value: operands[id(value)], (args, kwargs))
+    if (found := outcome(op, filled[0], filled[1], [value.layout for value in inputs])) is None:
         raise Unrecordable
+    devices = {value.layout.device for value in inputs if value.layout.rank}
+    if devices and any(layout.device not in devices for layout in found.layouts):
+        raise Unrecordable  # who moves a tensor to the CPU wants the device's memory back
 
-    owners = {internals.address(value.fake): value for value in inputs}
-    results = []
-    for fake in fakes:
-        if owner := owners.get(internals.address(fake)):
-            results.append(Result(fake, owner.base, owner.is_wide))
-        else:
-            is_product = op.overloadpacket in _PRODUCTS and not is_backward
-            results.append(Result(fake, None, _is_wide(fake, inputs, heads, is_product)))
+    is_product = op.overloadpacket in _PRODUCTS and not is_backward
+    results = [
+        Result(layout, None, _is_wide(layout, inputs, heads, is_product))
+        if owner is None
+        else Result(layout, inputs[owner].base, inputs[owner].is_wide)
+        for layout, owner in zip(found.layouts, found.owners)
+    ]
     bases = [value.base for value in changed]
     entry = Entry(op, args, kwargs, results, heads, is_backward, bases, after)
-    values = dict(zip(map(id, fakes), entry.outputs))
-    return entry, replaced(torch.Tensor, lambda fake: values[id(fake)], returned)
+    return entry, Value(entry) if found.kind is None else found.kind(entry.outputs)
 
 
 def _overlaps(changed: Sequence[Value], inputs: Sequence[Value]) -> bool:
     """Whether a write might meet memory that it also reads or writes, which eager may refuse."""
-
-    def layout(value: Value) -> Any:
-        return value.fake.shape, value.fake.stride(), value.fake.storage_offset()
-
     return any(
-        any(step == 0 and size > 1 for size, step in zip(*layout(target)[:2]))
-        or any(other.base == target.base and layout(other) != layout(target) for other in inputs)
+        any(_repeated(target.layout))
+        or any(other.base == target.base and other.layout != target.layout for other in inputs)
         for target in changed
     )
 
 
+def _repeated(layout: Layout) -> list[bool]:
+    """For each dimension, whether it is expanded."""
+    return [step == 0 and size > 1 for size, step in zip(layout.shape, layout.strides)]
+
+
 def _is_wide(
-    fake: torch.Tensor, inputs: Sequence[Value], heads: frozenset[Head], is_product: bool
+    layout: Layout, inputs: Sequence[Value], heads: frozenset[Head], is_product: bool
 ) -> bool:
-    logits, count = largest(heads).logits, fake.numel()
+    logits, count = largest(heads), layout.numel
     if count < logits.shape[-1]:
         return False
-    if wide := [value.fake.numel() for value in inputs if value.is_wide]:
+    if wide := [value.layout.numel for value in inputs if value.is_wide]:
         return count * SHRINK > max(wide)
-    if count >= logits.numel() or (is_product and fake.shape[-1] == logits.shape[-1]):
+    if count >= logits.numel or (is_product and layout.shape[-1] == logits.shape[-1]):
         return True
-    return count > SHRINK * max((value.base.fake.numel() for value in inputs), default=0)
+    return count > SHRINK * max((value.base.layout.numel for value in inputs), default=0)

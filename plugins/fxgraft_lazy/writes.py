@@ -28,8 +28,8 @@ def write(memory: Memory, entry: Entry) -> None:
 def _moved(new: Value, repeated: dict[Entry, Entry], value: Value) -> Value:
     """The view of ``new`` that ``value`` is of its base."""
     if value == value.base:
-        is_alike = new.fake.shape == value.fake.shape
-        return new if is_alike else call(aten.view.default, new, list(value.fake.shape))
+        is_alike = new.layout.shape == value.layout.shape
+        return new if is_alike else call(aten.view.default, new, list(value.layout.shape))
     if (view := value.entry) not in repeated:
         if len(view.inputs) > 1:
             raise Unrecordable
@@ -43,9 +43,9 @@ def _out_of_place(entry: Entry) -> Value:
     """Raises Unrecordable unless the result can stand for the whole memory."""
     if len(entry.written) > 1 or not isinstance(target := entry.args[0], Value):
         raise Unrecordable
-    view, base = target.fake, target.base.fake
-    is_whole = (view.numel(), view.dtype) == (base.numel(), base.dtype)
-    if not (is_whole and view.is_contiguous() and base.is_contiguous()):
+    view, base = target.layout, target.base.layout
+    is_whole = (view.numel, view.dtype) == (base.numel, base.dtype)
+    if not (is_whole and view.is_contiguous and base.is_contiguous):
         raise Unrecordable
     op, args, kwargs = internals.out_of_place(entry.op), entry.args, entry.kwargs
     if entry.op is aten.copy_.default:
@@ -53,8 +53,8 @@ def _out_of_place(entry: Entry) -> Value:
     elif op is None or torch.Tag.pointwise not in op.tags:
         raise Unrecordable
     result = Value(trace(op, args, kwargs, entry.heads, entry.after, entry.is_backward)[0])
-    if (result.fake.shape, result.fake.dtype) != (view.shape, view.dtype):
+    if (result.layout.shape, result.layout.dtype) != (view.shape, view.dtype):
         raise Unrecordable
-    if not result.fake.is_contiguous() or result.base != result:
+    if not result.layout.is_contiguous or result.base != result:
         raise Unrecordable
     return result

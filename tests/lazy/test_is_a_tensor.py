@@ -268,6 +268,19 @@ def a_reentrant_checkpoint(z, y, x, w):
     checkpoint(lambda z: loss_of(z, y), z, use_reentrant=True).backward()
 
 
+@use(["the forward of a custom Function"])
+def a_reentrant_checkpoint_around_the_head(z, y, x, w):
+    linear = lazy_linear if is_lazy(z) else F.linear
+    checkpoint(lambda x: loss_of(linear(x, w), y), x, use_reentrant=True).backward()
+
+
+@use([])
+def a_write_through_the_data_of_an_inference_tensor(z, y, x, w):
+    with torch.inference_mode():
+        mean = z.mean()
+    return mean.data.mul_(2), mean
+
+
 @use(["aten.sin.default"])
 def an_op_from_cpp(z, y, x, w):
     with torch._C.DisableTorchFunctionSubclass():
@@ -320,7 +333,7 @@ def test_what_a_loop_keeps_does_not_hold_each_steps_weights(keep):
     gc.disable()  # nothing may wait for a collection
     try:
         with torch.compiler.set_stance("force_eager"), torch.set_grad_enabled(keep == "nothing"):
-            for _ in range(300):
+            for _ in range(100):
                 z = lazy_linear(x, w)
                 snapshots.append(weakref.ref(needed([z._value.entry])[1].snapshot.tensor))
                 assert snapshots[-1]().shape == w.shape

@@ -47,6 +47,11 @@ def assigned(t):
     return holder + 0
 
 
+def hook(t, function):
+    t.grad_fn  # noqa: B018  torch crashes if the hook itself makes it renew a view's history
+    t.register_hook(function)
+
+
 def labels(t):
     return torch.randint(t.shape[-1], t.shape[:-1])
 
@@ -117,8 +122,8 @@ READS = [
     lambda a, b, r: (a.requires_grad, a.is_leaf, a._version, a._is_view(), a.grad_fn is None),
 ]
 HOOKS = [
-    lambda a, b, r: a.register_hook(lambda g: None if g is None else 3 * g) and None,
-    lambda a, b, r: a.register_hook(r.watcher()) and None,
+    lambda a, b, r: hook(a, lambda g: None if g is None else 3 * g),
+    lambda a, b, r: hook(a, r.watcher()),
     lambda a, b, r: a.grad_fn.register_prehook(r.watcher()) and None,
     lambda a, b, r: a.grad_fn.register_hook(lambda gradients, _: halved(gradients)) and None,
     lambda a, b, r: a.retain_grad(),
@@ -208,9 +213,11 @@ class Run(random.Random):
         try:
             return backward()
         except RuntimeError:
-            # Which of the real tensors got their gradients before the error is not defined.
-            for leaf in self.leaves:
-                leaf.grad = None
+            # Which tensors got their gradients before the error is not defined.
+            for tensor in (*self.leaves, *self.values):
+                tensor.grad = None
+            for seen in self.watched:
+                seen.clear()
             raise
 
 

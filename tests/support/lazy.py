@@ -14,7 +14,8 @@ OPTIONS = {"enable": ["lazy"], "on_error": "raise", "chunking.chunk_bytes": 5 * 
 
 
 def lazy_linear(x, w):
-    return start({"on_error": "raise", "chunking.chunk_bytes": 5 * V * 4}, F.linear, (x, w), {})
+    options = {"on_error": "raise", "chunking.chunk_bytes": 5 * V * 4}
+    return start(options, (*x.shape[:-1], len(w)), F.linear, (x, w), {})
 
 
 def operands(seed=0):
