@@ -133,8 +133,10 @@ def host_time() -> None:
         measure(1, **chunked)
         for layers in (3, 10, 30):
             (idle, rest), (busy, _) = measure(layers), measure(layers, **chunked)
+            shields = idle - measure(layers, disable=["shields"])[0]
             print(
-                f"{layers:2} layers: {idle:.3f} s idle, {busy:.3f} s chunking, "
+                f"{layers:2} layers: {idle:.3f} s idle, {shields:.3f} s of that in shields, "
+                f"{busy:.3f} s chunking, "
                 f"beside {rest - idle:.1f} s of torch's own before code generation"
             )
 

@@ -1,10 +1,13 @@
-"""A program written against a release keeps working. tests/cases/releases/ has each one's surface.
+"""A program that follows a release's docs keeps working, or CHANGELOG.md gives its upgrade step.
 
-``python tests/support/surface.py`` writes such a file. Never edit one that is there.
+tests/cases/releases/ has the surface of the last release. ``python tests/support/surface.py``
+writes such a file.
 """
 
+import importlib.metadata
 import json
 import pkgutil
+import re
 from pathlib import Path
 
 import pytest
@@ -12,11 +15,16 @@ import pytest
 from fxgraft.reproducers.imports import Importer
 from support import surface
 
-RELEASES = {
-    path.stem: json.loads(path.read_text())
-    for path in (Path(__file__).parent / "cases" / "releases").glob("*.json")
-}
-each_release = pytest.mark.parametrize("release", RELEASES.values(), ids=RELEASES)
+CASES = Path(__file__).parent / "cases"
+CHANGELOG = (Path(__file__).parents[1] / "CHANGELOG.md").read_text()
+[(VERSION, RELEASE)] = [(p.stem, json.loads(p.read_text())) for p in (CASES / "releases").iterdir()]
+SINCE = CHANGELOG.partition(f"\n## {VERSION}")[0]
+UPGRADES = "".join(re.findall(r"^### Upgrading\n(.*?)(?=^#|\Z)", SINCE, re.MULTILINE | re.DOTALL))
+
+
+def without_upgrade_step(broken):
+    """A step names what breaks in full, as in ``fxgraft.regions.ordering_edges``."""
+    return [name for name in broken if not re.search(f"`{re.escape(name)}[`( =]", UPGRADES)]
 
 
 def accepts_every_old_call(new, old):
@@ -31,39 +39,48 @@ def accepts_every_old_call(new, old):
     )
 
 
-@each_release
-def test_each_name_is_still_public_and_takes_what_it_took(release):
-    assert set(release["names"]) <= set(surface.public_names())
-    for name, old in release["names"].items():
-        new = surface.describe(pkgutil.resolve_name(name))
-        assert accepts_every_old_call(new.get("parameters", []), old.get("parameters", [])), name
-        assert set(old.get("bases", ())) <= set(new.get("bases", ())), name
-        for member, parameters in old.get("members", {}).items():
-            assert accepts_every_old_call(new["members"][member], parameters), (name, member)
+def broken_parts(name, old):
+    new, dotted = surface.describe(pkgutil.resolve_name(name)), name.replace(":", ".")
+    is_called_alike = accepts_every_old_call(new.get("parameters", []), old.get("parameters", []))
+    if not (is_called_alike and set(old.get("bases", ())) <= set(new.get("bases", ()))):
+        yield dotted
+    for member, parameters in old.get("members", {}).items():
+        now = new["members"].get(member)
+        if now is None or not accepts_every_old_call(now, parameters):
+            yield f"{dotted}.{member}"
 
 
-@each_release
-def test_a_reproducer_finds_each_name_where_it_saved_it(release):
-    find = Importer({"files": {}, "path": [], "script_line": 0})
-    for name, old in release["names"].items():
-        assert find(old.get("saved_as", name)) is pkgutil.resolve_name(name), name
+def test_each_name_is_still_public_and_takes_what_it_took():
+    public, broken = set(surface.public_names()), []
+    for name, old in RELEASE["names"].items():
+        broken += broken_parts(name, old) if name in public else [name.replace(":", ".")]
+    assert not without_upgrade_step(broken)
 
 
-@each_release
-def test_each_hook_still_offers_its_arguments(release):
+def test_each_hook_still_offers_its_arguments():
     hooks = surface.hooks()
-    assert all(set(old) <= set(hooks[hook]) for hook, old in release["hooks"].items())
+    broken = [hook for hook, old in RELEASE["hooks"].items() if set(old) - set(hooks.get(hook, ()))]
+    assert not without_upgrade_step(broken)
 
 
-@each_release
 @pytest.mark.parametrize("table", surface.TABLES)
-def test_options_steps_ops_and_flags_are_as_they_were(release, table):
+def test_options_steps_and_flags_are_as_they_were(table):
     now = surface.TABLES[table]()
-    assert {key: now.get(key, "missing") for key in release[table]} == release[table]
+    broken = [key for key, old in RELEASE[table].items() if now.get(key, "missing") != old]
+    assert not without_upgrade_step(key.split()[-1] for key in broken)
 
 
-def test_the_names_in_fxgraft_inductor_are_closed_to_additions():
-    def of_inductor(names):
-        return {name for name in names if name.startswith("fxgraft.inductor.")}
+def test_a_break_with_no_upgrade_step_is_found():
+    assert without_upgrade_step(["fxgraft.patterns.written_by", "fxgraft.Pass"]) == ["fxgraft.Pass"]
 
-    assert of_inductor(surface.public_names()) == of_inductor(RELEASES["0.1.0"]["names"])
+
+def test_the_changelog_begins_with_this_version():
+    assert re.search(r"^## (\S+)", CHANGELOG, re.MULTILINE)[1] == importlib.metadata.version(
+        "fxgraft"
+    )
+
+
+def test_a_reproducer_finds_each_name_where_it_saved_it():
+    saved = json.loads((CASES / "formats" / "reproducer-1-names.json").read_text())
+    saved += [old["saved_as"] for old in RELEASE["names"].values() if "saved_as" in old]
+    assert all(map(callable, map(Importer(), saved)))

@@ -54,4 +54,4 @@ def return_copies(graph: Graph, positions: Collection[int]) -> None:
                 with editor.before(view.next, like=view):
                     copies[view] = editor.call(view.target, *args, **kwargs)
         outputs[position] = copies.get(chain[0]) or copy_of(chain[0])
-    graph.output_node().args = (type(outputs_of(graph))(outputs),)
+    graph.output_node().args = (tuple(outputs),)

@@ -13,12 +13,15 @@ from torch.fx import Graph, Node
 import fxgraft
 from fxgraft.graph import closure, is_view, reads_only_sizes, unpacked, updated_inputs, written
 from fxgraft_shields.copies import copy_of
-from fxgraft_shields.in_place import new_value, overwritten_by, owner
+from fxgraft_shields.in_place import aten, new_value, overwritten_by, owner
 
 
 def mend(graph: Graph, ctx: fxgraft.Context) -> None:
     for node, write in updated_inputs(graph).items():
-        for old in _old_values(node, write) if write else ():
+        # Any other write stands where the program has it, and is meant to be seen.
+        if write is None or write.target is not aten.copy_.default:
+            continue
+        for old in _old_values(node, write):
             late = [user for user in old.users if user > write and _reads(user, old)]
             if late:
                 copy = copy_of(old)

@@ -36,7 +36,7 @@ def guard(graph: Graph, origins: Origins, ctx: fxgraft.Context) -> None:
     shared = {position: exposed[memory] for position, memory in saved.items() if memory in exposed}
     unread = [position for position, (_, name) in shared.items() if name not in origins.saved]
     held = sum(nbytes(memory) for memory in set(saved.values()) if memory.op != "placeholder")
-    room, limits = max(_FEW_BYTES, int(_SHARE * held)), {}
+    room, limits = max(_FEW_BYTES, int(_SHARE * held)), dict[int, int]()
     for position in sorted(unread, key=lambda position: nbytes(shared[position][0])):
         # What is left is shared out, since sizes may grow in later calls.
         limits[position] = room // (len(unread) - len(limits))

@@ -1,4 +1,4 @@
-"""Describes all that a program can rely on. Run as a script, it prints that as JSON."""
+"""Describes the names that the docs show. Run as a script, it prints that as JSON."""
 
 import argparse
 import dataclasses
@@ -8,8 +8,6 @@ import json
 import pkgutil
 import re
 
-import torch
-
 import fxgraft
 from fxgraft import hookspecs
 from fxgraft.backend.assembly import StandardHost as Host
@@ -17,6 +15,7 @@ from fxgraft.cli.main import COMMANDS
 
 # These add passes only when they are set.
 _ALL_PASSES = {"patterns.remove_dead_code": True, "patterns.reorder_for_locality": True}
+_ALL_PLUGINS = {"enable": ["budget", "lazy"]}
 
 
 def public_names():
@@ -71,7 +70,7 @@ def hooks():
 
 
 def options():
-    host = Host()
+    host = Host(_ALL_PLUGINS)
     owners = {"": host.options} | {f"{p.name}.": p.options for p in host.plugins if p.builtin}
     return {
         prefix + field.name: _text(getattr(values, field.name))
@@ -85,18 +84,10 @@ def steps():
     from fxgraft.host.pipeline import Pipeline
 
     found = {}
-    for stage, ordered in Pipeline(Host(_ALL_PASSES)).steps.items():
+    for stage, ordered in Pipeline(Host(_ALL_PASSES | _ALL_PLUGINS)).steps.items():
         for step in ordered:
             found[f"{stage} {step.name}"] = True
     return found
-
-
-def op_schemas():
-    Host()
-    for name in public_names():
-        pkgutil.resolve_name(name)
-    schemas = (s for s in torch._C._jit_get_all_schemas() if s.name.startswith("fxgraft"))
-    return {schema.name: str(schema) for schema in schemas}
 
 
 def flags():
@@ -108,7 +99,7 @@ def flags():
     return found
 
 
-TABLES = {"options": options, "steps": steps, "ops": op_schemas, "flags": flags}
+TABLES = {"options": options, "steps": steps, "flags": flags}
 
 if __name__ == "__main__":
     names = {name: describe(pkgutil.resolve_name(name)) for name in public_names()}

@@ -34,7 +34,7 @@ class Editor:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self._sizes = _SizeNodes(graph)
+        self._sizes = SizeNodes(graph)
         self._like: dict[str, Any] = {}
 
     @contextlib.contextmanager
@@ -118,7 +118,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return True
 
 
-class _SizeNodes:
+class SizeNodes:
     """Turns a size into an argument for a node of ``graph``, computed from the graph's inputs."""
 
     def __init__(self, graph: Graph) -> None:

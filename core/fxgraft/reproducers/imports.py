@@ -18,9 +18,17 @@ MOVED = {
     "fxgraft.answers:Answer": "fxgraft:Answer",
     "fxgraft.host.context": "fxgraft.context",
     "fxgraft.host.values": "fxgraft.values",
+    "fxgraft.inductor.draws:is_opaque": "fxgraft.graph:is_custom_op",
     "fxgraft.inductor.effects": "fxgraft.graph",
+    "fxgraft.inductor.fakes": "fxgraft.graph",
     "fxgraft.inductor.modes": "fxgraft.graph.modes",
-    "fxgraft.patterns.effects": "fxgraft.patterns",
+    **{
+        f"fxgraft.inductor.nodes:{name}": f"fxgraft.graph:{name}"
+        for name in ("flops", "group_size", "guess_size", "launches_kernel", "operands")
+    },
+    "fxgraft.inductor.sizes": "fxgraft.graph",
+    "fxgraft.inductor.sizes:SizeNodes": "fxgraft.graph.editor:SizeNodes",
+    "fxgraft.patterns.effects:written_by": "fxgraft.graph:written",
     "fxgraft.regions.contraction:ordering_edges": "fxgraft.graph:ordering_edges",
     "fxgraft_chunking.keep.default": "fxgraft.keep.default",
 }
