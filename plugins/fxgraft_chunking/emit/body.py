@@ -59,6 +59,7 @@ class Body:
                 )
             join = "rows"
         stored = [self.builder.size(size) for size in sizes]
+        block = self.builder.unclaimed(block)
         self.builder.program.results.append(Result(block.step, join, stored, dtype, **how))
 
     def _translate(self, node: Node) -> Ref:

@@ -31,9 +31,25 @@ class Builder:
         self._editor, self._stand_ins = region.editor, stand_ins
         self._rows, self._device = region.rows, value(region.seed).device
         self._inputs: dict[Any, Ref] = {}
+        self._known: dict[str, Ref] = {}
 
     def call(self, op: Any, *args: Any, **kwargs: Any) -> Ref:
-        self.program.steps.append(Step(op_name(op), list(args), kwargs))
+        """A step that is there already is reused.
+
+        Each turn of a Python loop over the rows runs on the whole chunk, so its steps repeat.
+        """
+        step = Step(op_name(op), list(args), kwargs)
+        if (key := repr(step)) not in self._known:
+            self._known[key] = self._append(step)
+        return self._known[key]
+
+    def unclaimed(self, block: Ref) -> Ref:
+        """A step with the value of ``block`` that is no result yet, since each needs its own."""
+        is_claimed = any(result.step == block.step for result in self.program.results)
+        return self._append(self.program.steps[block.step]) if is_claimed else block
+
+    def _append(self, step: Step) -> Ref:
+        self.program.steps.append(step)
         return Ref(len(self.program.steps) - 1)
 
     def example_inputs(self, rows: int) -> dict[int, torch.Tensor]:
