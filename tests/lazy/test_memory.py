@@ -44,6 +44,7 @@ SLOW = {
     "checkpointed_loss",
     "mask_after_a_soft_cap_beside_all_rows",
     "temperature_in_place",
+    "a_function_that_passes_them_on",
     "writes_to_slices",
 }
 
@@ -56,6 +57,16 @@ def test_a_step(name):
     data = make_data(BATCH, LENGTH, WIDTH, VOCAB)
     run = STEPS[name](partial(torch.compile, backend="fxgraft", options=OPTIONS), data)
     check(run, STEPS[name](lambda function, **unused: function, data), data[:2])
+
+
+def test_the_turns_of_a_loop_over_the_rows_share_their_scratch():
+    """With a vocabulary this small, Inductor stores each turn's exponentials for a whole chunk."""
+    data, logits = make_data(4, 256, 32, 2048), 1024 * 2048 * 4
+    options = OPTIONS | {"chunking.chunk_bytes": logits // 16}
+    wrap = partial(torch.compile, backend="fxgraft", options=options)
+    run = STEPS["entropy_in_a_loop_whose_variables_stay"](wrap, data)
+    run()
+    assert peak_memory(run) <= 0.4 * logits
 
 
 def test_label_smoothing_that_changes_at_each_step():
