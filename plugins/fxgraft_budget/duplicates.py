@@ -7,7 +7,16 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from fxgraft.graph import aliased, closure, effect_of, is_tensor, learns_a_size, nbytes, unpacked
+from fxgraft.graph import (
+    aliased,
+    closure,
+    effect_of,
+    is_backward,
+    is_tensor,
+    learns_a_size,
+    nbytes,
+    unpacked,
+)
 
 
 def merge_duplicates(graph: Graph, nodes: Iterable[Node]) -> int:
@@ -22,6 +31,9 @@ def merge_duplicates(graph: Graph, nodes: Iterable[Node]) -> int:
         # The text tells 1 from 1.0 and True, and names each input.
         twin = first.setdefault((node.target, repr((node.args, node.kwargs))), node)
         if twin is not node:
+            if is_backward(twin) and not is_backward(node):  # a loop of the forward may come late
+                twin.meta.pop("autograd_backward", None)
+                twin.meta["partitioner_tag"] = "is_forward"
             node.replace_all_uses_with(twin)
             merged.append(node)
     for node in merged:

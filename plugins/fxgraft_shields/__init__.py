@@ -21,7 +21,9 @@ from fxgraft_shields import (
     indexed_write_overlap,
     read_after_write,
     saved_then_written,
+    second_write,
     shared_results,
+    slice_write_overlap,
     stale_floats,
     written_before_backward,
 )
@@ -47,12 +49,14 @@ class _Passes:
         graph = gm.graph
         expanded_target.mend(graph, ctx)
         indexed_write_overlap.mend(graph, ctx)
+        slice_write_overlap.mend(graph, ctx)
         foreach_overlap.mend(graph, ctx)
         custom_op_overlap.mend(graph, ctx)
         custom_op_late_read.mend(graph, ctx)
         read_after_write.mend(graph, ctx)
         shared_results.mend(graph, self._origins, ctx)
         saved_then_written.mend(graph, self._origins, ctx)
+        second_write.mend(graph, ctx)
         written_before_backward.guard(graph, self._origins, ctx)
 
 

@@ -8,7 +8,17 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from fxgraft.graph import aliased, collective_kind, unpacked, value, written
+from fxgraft.graph import (
+    aliased,
+    arguments,
+    closure,
+    collective_kind,
+    is_view,
+    packet,
+    unpacked,
+    value,
+    written,
+)
 
 aten = torch.ops.aten
 INDEXED_WRITES = (aten.index_put.default, aten._unsafe_index_put.default)
@@ -18,6 +28,8 @@ VIEW_WRITES = (
     aten.diagonal_scatter.default,
     aten.as_strided_scatter.default,
 )
+Path = tuple[str, ...]
+"""The steps from a view back to its owner. Two views with one path have the same elements."""
 _WRAPPERS = ("auto_functionalized", "auto_functionalized_v2", "triton_kernel_wrapper_functional")
 
 
@@ -111,3 +123,32 @@ def new_value(write: Node) -> Node | None:
     """The owner of what a ``copy_`` puts into an input."""
     source = write.args[1] if write.target is aten.copy_.default else None
     return owner(source) if isinstance(source, Node) else None
+
+
+def earlier_values(node: Node, write: Node) -> list[Node]:
+    """What may be in an input's memory before ``write``, and is not what that writes."""
+    new = new_value(write)
+
+    def sharing(base: Node) -> Iterator[Node]:
+        for user in (user for user in base.users if user < write):
+            results = [user, *(item for item in user.users if unpacked(item) is user)]
+            yield from (r for r in results if overwritten_by(r) is base and r is not new)
+            if is_view(user) and owner(user) is owner(base):
+                yield user
+
+    return list(closure([node], sharing))
+
+
+def path_of(view: Node) -> Path:
+    return tuple(map(step_of, lineage(view)))[:-1]
+
+
+def path_written(write: Node) -> Path:
+    """That of the view which one of ``VIEW_WRITES`` fills."""
+    return step_of(write), *path_of(write.all_input_nodes[0])
+
+
+def step_of(node: Node) -> str:
+    """The same for a view as for the op that writes that view."""
+    where = {name: given for name, given in arguments(node).items() if name not in ("self", "src")}
+    return f"{str(packet(node)).removesuffix('_scatter')}{where or node.args[1:]}"

@@ -7,29 +7,50 @@ from collections.abc import Iterator
 import torch
 from torch.fx import Node
 
-from fxgraft.graph import closure, is_pointwise, is_tensor, numel, same_size, shape, unpacked
+from fxgraft.graph import (
+    closure,
+    is_pointwise,
+    is_tensor,
+    is_view,
+    numel,
+    same_size,
+    shape,
+    unpacked,
+)
 from fxgraft.inductor.nodes import is_fusible
-from fxgraft_shields.in_place import is_foreach
+from fxgraft_shields.in_place import VIEW_WRITES, Path, is_foreach, step_of
 
+_DEEPEST = 4
 _UNROLLED = 8
 """Inductor stores the result of a reduction over this many elements or more."""
 
 
-def inlined_readers(tensor: Node, before: Node) -> dict[Node, bool]:
-    """``tensor`` and those values, each with whether it reads only the element in its own place."""
+def inlined_readers(tensor: Node, before: Node, place: Path = ()) -> dict[Node, bool]:
+    """``tensor`` and those values, each with whether its elements read only their own in ``place``.
 
-    def step(state: tuple[Node, bool]) -> Iterator[tuple[Node, bool]]:
-        source, in_place = state
+    That is the view of the tensor that is to be written, by default all of it.
+    """
+
+    def step(state: tuple[Node, Path | None]) -> Iterator[tuple[Node, Path | None]]:
+        source, path = state
         for user in (user for user in source.users if user < before):
             for result in _inlined_results(user, source):
-                is_elementwise = is_foreach(user) or is_pointwise(user)
-                yield (
-                    result,
-                    in_place and is_elementwise and same_size(*map(shape, (result, source))),
-                )
+                yield result, None if path is None else _path_after(user, result, source, path)
 
-    states = closure([(tensor, True)], step)
-    return {node: (node, False) not in states for node, _ in states}
+    states = closure([(tensor, ())], step)
+    moved = {node for node, path in states if path != place}
+    return {node: node not in moved for node, _ in states}
+
+
+def _path_after(user: Node, result: Node, source: Node, path: Path) -> Path | None:
+    """The view whose elements ``result`` reads, given that of ``source``. None if there is none."""
+    if is_view(user):
+        # Without a limit, a graph of many views could have exponentially many paths.
+        return (step_of(result), *path) if len(path) < _DEEPEST else None
+    if user.target in VIEW_WRITES and user.args[1] is source:
+        return path[1:] if path[:1] == (step_of(user),) else None
+    is_elementwise = user.target in VIEW_WRITES or is_foreach(user) or is_pointwise(user)
+    return path if is_elementwise and same_size(shape(result), shape(source)) else None
 
 
 def _inlined_results(user: Node, source: Node) -> list[Node]:

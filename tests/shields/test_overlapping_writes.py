@@ -53,6 +53,37 @@ def test_other_indexed_writes(code):
     assert assert_right(on_buffers(code))
 
 
+def test_a_queue_that_is_shifted_through_a_clone():
+    assert_mended(on_buffers("x[1:] = x[:-1].clone()"), "a write to a slice reads a copy")
+
+
+def test_a_slice_that_is_updated_from_itself_needs_no_copy():
+    assert not assert_right(on_buffers("x[0] += 1; x[1, 2:] *= y[0, 2:]; x[:, 3:5] -= 2"))
+
+
+def test_a_queue_that_is_rolled_after_an_indexed_write():
+    assert_mended(on_buffers("x[i] = y; x.copy_(x.roll(1, 0))"), "before it is written again")
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "x[i] = y; x[1:] = x[:-1] * 2",
+        *slow(
+            "x[i] = y; x[1:] = x[:-1].clone()",
+            "x[i] = y; x.div_(x[0].clone())",
+            "shift_into(y, x); x.copy_(x.roll(1, 0))",
+        ),
+    ],
+)
+def test_other_second_writes(code):
+    assert assert_right(on_buffers(code))
+
+
+def test_a_second_write_from_the_same_place_is_left_alone():
+    assert not assert_right(on_buffers("x[i] = y; x[2] += 1; x.mul_(2); return x @ y"))
+
+
 def test_a_foreach_op_that_updates_its_tensors_from_each_other():
     code = "torch._foreach_add_([x, y], [y.clone(), x * 2])"
     assert_mended(on_buffers(code), "a foreach op reads copies")
