@@ -33,7 +33,7 @@ _HOPELESS = 4
 """The time of a way that is this many times slower than the best need not be exact."""
 _MOST_REMEMBERED, _LONGEST_FILE = 1024, 1 << 16
 
-_winners: dict[tuple[str | int, ...], str] = {}
+_winners: dict[tuple[object, ...], str] = {}
 _lock = threading.Lock()
 
 

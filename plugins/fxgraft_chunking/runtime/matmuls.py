@@ -61,10 +61,10 @@ def choose_path(out: Tensor, left: Tensor, right: Tensor, exact: bool) -> Path:
     rows, depth, columns = sizes = _sample_sizes(sizes)
     sample = out[:rows, :columns], left[:rows, :depth], right[:depth, :columns]
     layouts = " ".join("rows" if t.stride(1) == 1 else "columns" for t in (left, right))
+    precision = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
     kind = (
         f"matmul of {left.dtype} by {layouts} into {out.dtype}, exact={exact}, "
-        f"about {[2 ** round(math.log2(size)) for size in sizes]}, "
-        f"{getattr(torch.backends.mkldnn.matmul, 'fp32_precision', '')}"
+        f"about {[2 ** round(math.log2(size)) for size in sizes]}, precision {precision}"
     )
     ways = {name: functools.partial(path, *sample, False) for name, path in paths.items()}
     return paths[fastest(kind, ways)]
