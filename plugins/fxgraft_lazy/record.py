@@ -148,8 +148,10 @@ def replaced(kind: type, replace: Callable[[Any], Any], nested: Any) -> Any:
     """A call's arguments, with each item of this type replaced."""
     if isinstance(nested, kind):
         return replace(nested)
-    if type(nested) in (list, tuple):
-        return type(nested)([replaced(kind, replace, item) for item in nested])
+    if isinstance(nested, list):
+        return [replaced(kind, replace, item) for item in nested]
+    if type(nested) is tuple:
+        return tuple(replaced(kind, replace, item) for item in nested)
     if isinstance(nested, dict):
         return {name: replaced(kind, replace, item) for name, item in nested.items()}
     return nested

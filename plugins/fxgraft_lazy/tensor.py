@@ -51,6 +51,11 @@ class LazyTensor(Handle):
                     return func(*args, **kwargs)
         return _use(func, types, args, kwargs)
 
+    def __coerce_same_metadata_as_tangent__(self, metadata: Any, kind: Any = None) -> Any:
+        """For a compiled backward that is given one, as by ``hidden.backward(lazy)``."""
+        compute([self], "a compiled backward")
+        return bare(self) if kind is torch.Tensor else None
+
     @classmethod
     def fxgraft_run_graph(
         cls, gm: GraphModule, compile_it: Callable[[], Any]
@@ -200,22 +205,22 @@ def _dispatch(op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
                 return op(*replaced(Handle, _stand_in, args), **kwargs)
             if op is aten.index.Tensor:  # a mask decides the result's size
                 compute([m for m in pending(args[1]) if m.dtype == torch.bool], "a mask")
-            if pending(lazy) and (op.is_view or _may_wait(node)):
+            if pending(lazy) and _may_wait(op, node):
                 with lock, contextlib.suppress(Unrecordable):
                     return record(op, args, kwargs, is_backward)
             compute(lazy, _call.name or (str(op) if node is None else node.name()))
         return _run(op, args, kwargs)
 
 
-def _may_wait(node: internals.Node | None) -> bool:
+def _may_wait(op: Any, node: internals.Node | None) -> bool:
     """Only where ``history`` will see to it that a lazy result's gradient reaches no real tensor.
 
     It does not for an op that C++, TorchScript or a backward with ``create_graph`` calls. And what
     runs inside another's node, short of a checkpoint's second forward, may return a gradient.
     """
     if node is not None and not torch.is_grad_enabled():
-        return history.is_ours(node)
-    return _call.name is not None
+        return op is aten.detach.default or history.is_ours(node)  # autograd saves by detaching
+    return op.is_view or _call.name is not None
 
 
 def _reads_no_value(op: Any, args: Sequence[Any], lazy: Sequence[Handle]) -> bool:

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import (
     checkpoint,
     create_selective_checkpoint_contexts,
 )
+from torch.utils.flop_counter import FlopCounterMode
 
 import fxgraft
 from cases import lazy_traps
@@ -270,9 +271,51 @@ def another_subclass(z, y, x, w):
     loss_of(product, y).backward()
 
 
+@use
+def torchscript(z, y, x, w):
+    scripted = torch.jit.CompilationUnit("def f(z):\n    return (z.sin() * 2 + 1).mean()\n").f
+    (scripted(z) + loss_of(z, y)).backward()
+
+
+@use
+def changes_of_state_in_place(z, y, x, w):
+    loss, rows, holder = loss_of(z, y), z.logsumexp(-1), torch.empty(0)
+    rows.detach_().unsqueeze_(0).requires_grad_()
+    (loss + rows.square().mean()).backward()
+    torch.add(z.detach(), 1, out=(out := z.detach() * 0))
+    return rows.grad, out, holder.set_(z.detach()[1]), z.detach().view(torch.int32) >> 31
+
+
 @pytest.mark.parametrize("name", USES)
 def test_a_use_gives_what_a_plain_tensor_gives(name):
     same_as_plain(USES[name])
+
+
+def seeding_a_compiled_backward(z, y, x, w):
+    hidden = torch.compile(lambda x: x.sin() * 2, backend="aot_eager")(x)
+    hidden.backward(z.detach().softmax(-1) @ w.detach())
+    w.t().backward(z.detach().flatten(0, 1)[:4] * 2)
+    assert type(x.grad) is type(w.grad) is torch.Tensor
+
+
+def counting_flops(z, y, x, w):
+    with FlopCounterMode(display=False) as counter:
+        (loss := loss_of(z, y)).backward()
+    return loss, counter.get_total_flops()
+
+
+def a_loss_of_another_backend_after_a_read(z, y, x, w):
+    (total := z.logsumexp(-1)).tolist()
+    torch.compile(lambda t: t.square().mean(), backend="aot_eager", fullgraph=True)(
+        total
+    ).backward()
+
+
+@pytest.mark.parametrize(
+    "use", [seeding_a_compiled_backward, counting_flops, a_loss_of_another_backend_after_a_read]
+)
+def test_a_use_beside_compiled_code(use):
+    same_as_plain(use, compiled=True)
 
 
 def test_a_custom_function_that_reads_nothing_gets_a_real_gradient_if_its_result_is_real():

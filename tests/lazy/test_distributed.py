@@ -10,7 +10,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import fxgraft
-from support.lazy import OPTIONS, D, V, computed_for, is_lazy, loss_of, operands
+from support.lazy import OPTIONS, D, V, computed_for, is_lazy, loss_of, operands, same_as_plain
 
 pytestmark = pytest.mark.usefixtures("no_codegen")
 
@@ -36,6 +36,15 @@ WRAPPERS = {
     "DDP with unused parameters": partial(DistributedDataParallel, find_unused_parameters=True),
     "FSDP2": lambda model: fully_shard(model, mesh=dist.init_device_mesh("cpu", (1,))),
 }
+
+
+def test_collectives_take_pending_results(one_rank):
+    def use(z, y, x, w):
+        dist.all_reduce(total := z.detach().sum())
+        dist.all_gather(gathered := [torch.empty(3, 8)], z.detach().mean(-1))
+        return total, gathered
+
+    assert same_as_plain(use) == []
 
 
 @pytest.mark.parametrize("name", WRAPPERS)

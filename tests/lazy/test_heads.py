@@ -36,6 +36,7 @@ HEADS = {
     "a soft cap": lambda x, w: (3 * torch.tanh(F.linear(x, w) / 3),),
     "in place": lambda x, w: (F.linear(x, w).mul_(2),),
     "an adapter": lambda x, w: (F.linear(x, w) + F.linear(x[..., :2], w[:, 2:]),),
+    "two parts": lambda x, w: (torch.cat([F.linear(x, w), F.linear(x, 2 * w)], -1),),
     "views": twice,
     "autocast": in_autocast,
     "no_grad": without_grad,

@@ -263,6 +263,13 @@ def a_checkpoint_around_the_loss(z, y, x, w):
     checkpoint(lambda z: loss_of(z, y).exp(), z, use_reentrant=False).backward()
 
 
+@use([])
+def a_checkpoint_around_the_head_that_starts_again_from_a_real_node(z, y, x, w):
+    linear = lazy_linear if is_lazy(z) else F.linear
+    step = lambda x: loss_of(linear(x, w), y) + x.sin().mean()  # noqa: E731
+    checkpoint(step, x, use_reentrant=False).backward()
+
+
 @use(["flatten"])
 def a_reentrant_checkpoint(z, y, x, w):
     checkpoint(lambda z: loss_of(z, y), z, use_reentrant=True).backward()
