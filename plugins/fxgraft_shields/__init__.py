@@ -13,6 +13,8 @@ from torch.fx import GraphModule
 import fxgraft
 from fxgraft_shields import (
     backward_autocast,
+    collective_overlap,
+    crossed_write_back,
     custom_op_late_read,
     custom_op_overlap,
     dropped_alpha,
@@ -53,6 +55,8 @@ class _Passes:
         foreach_overlap.mend(graph, ctx)
         custom_op_overlap.mend(graph, ctx)
         custom_op_late_read.mend(graph, ctx)
+        collective_overlap.mend(graph, ctx)
+        crossed_write_back.mend(graph, ctx)
         read_after_write.mend(graph, ctx)
         shared_results.mend(graph, self._origins, ctx)
         saved_then_written.mend(graph, self._origins, ctx)

@@ -16,11 +16,12 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils import _pytree as pytree
 
 import fxgraft
+from cases import slow_link
 from support.programs import ARGUMENTS, VOCAB, make_inputs, programs
 
 COUNT = int(os.environ.get("FXGRAFT_PROGRAMS", "30"))
 OPTIONS = {"chunking.chunk_bytes": 3 * VOCAB * 4}
-EXTRAS = {"budget": {"budget.peak": "min"}, "lazy": {"lazy.min_bytes": 0}}
+PLUGINS = {"budget": {"budget.peak": "min"}, "lazy": {"lazy.min_bytes": 0}}
 
 
 def outcome(program, fn, *, unseen=False):
@@ -36,7 +37,8 @@ def outcome(program, fn, *, unseen=False):
         outputs = fn(*inputs)
     gradients = ()
     if program.kind in ("training", "subclass"):
-        total = outputs[0] * -2.5 + ((outputs[-1] * 1).cos().mean() if len(outputs) > 2 else 0)
+        is_used = len(outputs) > 2 or "lazy" in program.plugins
+        total = outputs[0] * -2.5 + (outputs[-1].cos().mean() if is_used else 0)
         if program.late_write:
             target = inputs[ARGUMENTS.split(", ").index(program.late_write)]
             (target.data if unseen else target.detach()).mul_(-0.5).add_(0.25)
@@ -86,7 +88,7 @@ def check(program, compile_, **kwargs):
 
 
 def options_of(program):
-    return OPTIONS | {k: v for extra in program.extras for k, v in EXTRAS[extra].items()}
+    return OPTIONS | {k: v for name in program.plugins for k, v in PLUGINS[name].items()}
 
 
 def is_valid(program):
@@ -100,7 +102,9 @@ def is_valid(program):
 
 @pytest.mark.gpu
 @pytest.mark.timeout(0)
-def test_a_random_program_matches_eager(compile_all, request):
+def test_a_random_program_matches_eager(compile_all, request, monkeypatch):
+    monkeypatch.setattr(slow_link.SlowLink, "strict", True)
+    slow_link.register()
     seen = collections.Counter()
 
     @seed(int(os.environ.get("FXGRAFT_SEED", "0")))
@@ -127,4 +131,4 @@ def test_a_random_program_matches_eager(compile_all, request):
 
     run()
     print(dict(seen))
-    assert {"budget", "chunking", "patterns", "shields", "subclass"} <= set(seen)
+    assert {"budget", "chunking", "lazy", "patterns", "shields", "subclass"} <= set(seen)

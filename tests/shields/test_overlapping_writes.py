@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from cases import slow_link
 from cases.inductor_faults import shift_into
 from support.shields import assert_mended, assert_right, on_buffers, slow
 
@@ -98,6 +99,27 @@ def test_a_foreach_op_that_updates_its_tensors_from_each_other():
 )
 def test_other_foreach_ops(code):
     assert_right(on_buffers(code))
+
+
+def test_a_result_of_a_foreach_op_that_is_written_to_its_other_operand():
+    assert_mended(on_buffers("torch._foreach_mul_([x, y], 2.0); y.copy_(x)"), "to another operand")
+
+
+def test_a_write_while_a_collective_sends_a_clone(monkeypatch):
+    monkeypatch.setattr(slow_link.SlowLink, "strict", True)
+    slow_link.register()
+
+    def step(x, w, i):
+        sent = slow_link.ops.all_gather_into_tensor(x.clone(), 2, "slow")
+        x[i] = w.detach()[:3]
+        product = x @ w
+        return slow_link.ops.wait_tensor(sent) @ product
+
+    def program(compile_):
+        x, w = torch.randn(6, 6), torch.randn(6, 6, requires_grad=True)
+        return compile_(step)(x, w, torch.tensor([4, 0, 2])), x
+
+    assert_mended(program, "a collective sends a copy")
 
 
 def test_gradients_for_each_row_through_an_indexed_write_into_an_expanded_tensor():

@@ -129,11 +129,11 @@ class Program:
     dynamic: bool
     late_write: str | None = None
     """The input that is written between the forward and the backward."""
-    extras: tuple[str, ...] = ()
+    plugins: tuple[str, ...] = ()
     """The optional plugins that are on."""
 
     def __repr__(self):
-        return f"\n# {self.kind, self.dynamic, self.late_write, self.extras}\n{self.source}"
+        return f"\n# {self.kind, self.dynamic, self.late_write, self.plugins}\n{self.source}"
 
     def function(self):
         scope = GLOBALS | {"VOCAB": VOCAB}
@@ -193,6 +193,7 @@ class _Writer:
 def programs(draw):
     writer = _Writer(draw)
     kind = writer.pick(["training", "training", "whole step", "inference", "subclass"])
+    plugins = writer.pick([(), (), (), ("budget",), ("lazy",), ("budget", "lazy")])
     families = [name for name in FAMILIES if (kind, name) != ("subclass", "collective")]
     writer.writes_only_plain = kind == "subclass"  # torch takes no subclass into a plain buffer
     # Half of the programs are about buffers, and most of those end in no large loss.
@@ -212,8 +213,9 @@ def programs(draw):
     if has_loss and any(writer.assign("z", template) for template in logits):
         writer.assign("y", "labels[: z.numel() // VOCAB]")
         if writer.assign("main", writer.pick(LOSSES)):
-            terms.append("main")
-            extras += ["z"] * draw(st.booleans())
+            is_returned = "lazy" in plugins or draw(st.booleans())
+            terms += ["main"] * (not is_returned or "lazy" not in plugins or draw(st.booleans()))
+            extras += ["z"] * is_returned
     lines = [*writer.lines, f"loss = {' + '.join(terms)} + x.mean()"]
     if kind == "subclass":  # torch refuses a gradient whose type is not its output's
         lines.append(f"return [loss + u.mean(), {', '.join(f'{e}.detach()' for e in extras)}]")
@@ -225,5 +227,4 @@ def programs(draw):
     source = "\n    ".join([f"def program({ARGUMENTS}):", *lines])
     dynamic = writer.pick([False, False, False, True])
     late_write = writer.pick([None, None, *LATE_WRITES]) if kind == "training" else None
-    extras = writer.pick([(), (), (), ("budget",), ("lazy",), ("budget", "lazy")])
-    return Program(source, kind, dynamic, late_write, extras)
+    return Program(source, kind, dynamic, late_write, plugins)
