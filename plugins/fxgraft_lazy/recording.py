@@ -28,8 +28,6 @@ def record(
     """Returns what the op would, or raises Unrecordable. A factory needs ``heads``."""
     lazy = pending((args, kwargs))
     memories = {h._value.base: memory for h in lazy if (memory := memory_of(h))}
-    if op is aten.detach.default and args[0].is_inference():
-        return args[0]._memory.handle(args[0]._value)  # which eager lets be written in any mode
     if op in _SAME:
         return _view(args[0], args[0]._value)
     if op is aten.new_empty_strided.default and is_contiguous(*args[1:]):

@@ -136,6 +136,9 @@ def _use(func: Any, types: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) 
         compute(lazy, name)
         args, kwargs = replaced(Handle, plain, (args, kwargs))
         return func(*args, **kwargs)  # the other subclass has its turn now
+    if name == "data" and len(args) == 1 and _is_inference_tensor_outside(args[0]):
+        compute(lazy, name)
+        return bare(args[0]).data  # torch lets only a plain tensor's be written there
     if lazy and _needs_values(func, name):
         compute(lazy, name)
     with internals.without_overrides(), _calling(name):
@@ -146,6 +149,10 @@ def _use(func: Any, types: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) 
                 raise
         compute(lazy, name)  # its C++ reads an operand with no op, as tensor_split does its indices
         return func(*args, **kwargs)
+
+
+def _is_inference_tensor_outside(tensor: torch.Tensor) -> bool:
+    return tensor.is_inference() and not torch.is_inference_mode_enabled()
 
 
 def _needs_values(func: Any, name: str) -> bool:
