@@ -54,12 +54,13 @@ class _Passes:
         slice_write_overlap.mend(graph, ctx)
         foreach_overlap.mend(graph, ctx)
         custom_op_overlap.mend(graph, ctx)
-        custom_op_late_read.mend(graph, ctx)
         collective_overlap.mend(graph, ctx)
         crossed_write_back.mend(graph, ctx)
         read_after_write.mend(graph, ctx)
         shared_results.mend(graph, self._origins, ctx)
         saved_then_written.mend(graph, self._origins, ctx)
+        # These two also hold the copies above in their places.
+        custom_op_late_read.mend(graph, ctx)
         second_write.mend(graph, ctx)
         written_before_backward.guard(graph, self._origins, ctx)
 

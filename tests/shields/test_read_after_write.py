@@ -28,6 +28,7 @@ def test_a_copy_of_an_input_that_is_then_written():
         "s = x.clone(); x.copy_(y); y.copy_(w); w.copy_(s)",
         "x[i[:3]] = y[:3]; w.copy_(x); x.mul_(2)",
         "shift_into(y, x); s = y.clone(); y.copy_(x); x.copy_(s)",
+        "s = x.clone(); shift_into(x.clone(), x); y.copy_(s); return x @ w",
         *slow(
             "s = x.T.clone(); x.zero_(); y.copy_(s)",
             "r = x[0].clone(); x[0] = y[0]; y[0] = r",
@@ -38,7 +39,7 @@ def test_a_copy_of_an_input_that_is_then_written():
     ],
 )
 def test_other_copies_between_inputs(code):
-    assert_right(on_buffers(code))
+    assert_right(on_buffers(code, training="return" in code))
 
 
 def test_verify_lets_the_correction_pass():
