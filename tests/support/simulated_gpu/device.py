@@ -160,12 +160,12 @@ def _show_cuda_to_fxgraft(interprets):
     def propagate(run, stages, inputs):
         return run(stages, {step: _as_cuda(tensor) for step, tensor in inputs.items()})
 
-    def multiply(out, left, right, add, exact):
+    def multiply(out, left, right, add):
         products.append([(t.data_ptr(), t.shape, t.stride()) for t in (left, right, out)])
         if interprets:
             out.copy_(left.float() @ right.float() + (out if add else 0))
 
-    matmuls._on_cpu = multiply
+    matmuls.choose_path = lambda out, left, right, exact: multiply
     gradients._zero_pages = gradients._without_storage
     if not interprets:
         extern_kernels.mm = extern_kernels.addmm = extern_kernels.bmm = lambda *a, **k: None
