@@ -37,7 +37,8 @@ def inlined_readers(tensor: Node, before: Node, place: Path = ()) -> dict[Node, 
             for result in _inlined_results(user, source):
                 yield result, None if path is None else _path_after(user, result, source, path)
 
-    states = closure([(tensor, ())], step)
+    start: tuple[Node, Path | None] = (tensor, ())
+    states = closure([start], step)
     moved = {node for node, path in states if path != place}
     return {node: node not in moved for node, _ in states}
 

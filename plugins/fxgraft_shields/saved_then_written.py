@@ -15,6 +15,8 @@ from fxgraft.graph import (
     closure,
     flops,
     is_backward,
+    is_call,
+    is_tangent,
     is_tensor,
     nbytes,
     packet,
@@ -34,7 +36,8 @@ def save_parts(graph: Graph, origins: Origins, ctx: fxgraft.Context) -> None:
     inputs = graph.find_nodes(op="placeholder")
     exposed = [node for node in inputs if node in updated or _was_cloned(node, origins)]
     parts = [part for node in exposed for part in _parts_of(node)]
-    late = filter(is_backward, graph.nodes) if parts else ()
+    tangents = filter(is_tangent, inputs) if parts else ()
+    late = closure(tangents, lambda node: (user for user in node.users if is_call(user)))
     needed = closure(late, lambda node: node.all_input_nodes)
     for part in filter(needed.__contains__, dict.fromkeys(parts)):
         if packet(part) is aten.clone:

@@ -65,8 +65,13 @@ def is_read_by_backward(node: Node) -> bool:
     """
     views = views_of(node)
     users = (user for view in views for user in view.users if user not in views)
-    late = (user for user in users if is_backward(user) or "ac_graph_id" in user.meta)
+    late = (user for user in users if _runs_late(user) or "ac_graph_id" in user.meta)
     return any(user.op != "output" and not reads_only_sizes(user) for user in late)
+
+
+def _runs_late(node: Node) -> bool:
+    """torch leaves the ops of a custom Function's backward with no tag."""
+    return is_backward(node) or "partitioner_tag" not in node.meta
 
 
 def exposed_input(node: Node) -> Node | None:
