@@ -91,6 +91,8 @@ def lineage(node: Node) -> Iterator[Node]:
 
 def owner(node: Node) -> Node:
     *_, last = lineage(node)
+    if call := unpacked(last):  # once two equal calls are merged, two nodes pick each result
+        return next(item for item in call.users if item.args[1:] == last.args[1:])
     return last
 
 

@@ -23,5 +23,9 @@ def test_other_results_that_eager_keeps_apart(code):
     assert_right(on_buffers(code))
 
 
+def test_equal_results_of_an_op_that_has_several():
+    assert assert_right(on_buffers("return w.max(1).values, w.max(1).values", training=True))
+
+
 def test_results_that_share_memory_in_eager_are_left_alone():
     assert not assert_right(on_buffers("x[i[:3]] = y[:3]; h = y @ w; return x, x[0], h, h.T"))
