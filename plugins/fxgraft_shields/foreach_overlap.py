@@ -13,14 +13,14 @@ from torch.fx import Graph, Node
 
 import fxgraft
 from fxgraft_shields.copies import stored
-from fxgraft_shields.in_place import is_foreach, is_written_input, targets
+from fxgraft_shields.in_place import is_foreach, targets
 from fxgraft_shields.inlining import inlined_readers
 
 
 def mend(graph: Graph, ctx: fxgraft.Context) -> None:
     for node in list(filter(is_foreach, graph.nodes)):
         updated = list(targets(node).values())
-        if updated and all(map(is_written_input, updated)) and _store_operands(node, updated):
+        if updated and _store_operands(node, updated):
             ctx.remark("applied", "a foreach op reads copies of the tensors that it writes", node)
 
 

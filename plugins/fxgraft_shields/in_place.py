@@ -60,7 +60,9 @@ def targets(node: Node) -> dict[Any, Any]:
     if node.target in (*INDEXED_WRITES, *VIEW_WRITES) or collective_kind(node) == "all_reduce":
         return {None: args[0]}
     if is_foreach(node) and isinstance(args[0], (list, tuple)):  # a power's base may be a number
-        return dict(enumerate(args[0]))
+        writes = (n for item in node.users for n in item.users if n.target is aten.copy_.default)
+        is_written_back = {write.args[0] for write in writes}.issuperset(args[0])
+        return dict(enumerate(args[0])) if is_written_back else {}
     if not is_custom_write(node):
         return {}
     names = written_names(node)

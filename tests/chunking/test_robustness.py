@@ -103,6 +103,21 @@ def test_an_upstream_inf_times_a_mask_of_zeros_is_nan_as_in_eager(strategy, live
     assert strategies(report) == [STRATEGIES[strategy]]
 
 
+def test_also_beside_returned_logits_that_get_no_gradient():
+    module, (x, y) = (
+        Head(DIM, VOCAB, lambda z, y: (masked_sum(z, y), z)),
+        _batched(ROWS, DIM, VOCAB),
+    )
+    call = interpreted(module, "deferred")
+    for labels, upstream in [(y, -2.5), (y.clone().fill_(IGNORE), math.inf)]:
+        ours, eagers = (
+            torch.autograd.grad(fn(x, labels)[0] * upstream, [x, module.proj.weight])
+            for fn in (call, module)
+        )
+        torch.testing.assert_close(ours, eagers, equal_nan=True)
+    assert ours[1].isnan().all()
+
+
 def loop_then_square(z, y):
     picked = [row.log_softmax(-1).gather(-1, t[:, None])[:, 0] for row, t in zip(z, y)]
     return torch.stack(picked).square().mean()

@@ -11,17 +11,28 @@ import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, given, reject, seed, settings
+from hypothesis import HealthCheck, Phase, example, given, reject, seed, settings
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils import _pytree as pytree
 
 import fxgraft
 from cases import slow_link
-from support.programs import ARGUMENTS, VOCAB, make_inputs, programs
+from support.programs import ARGUMENTS, VOCAB, Program, make_inputs, programs
 
 COUNT = int(os.environ.get("FXGRAFT_PROGRAMS", "30"))
 OPTIONS = {"chunking.chunk_bytes": 3 * VOCAB * 4}
 PLUGINS = {"budget": {"budget.peak": "min"}, "lazy": {"lazy.min_bytes": 0}}
+
+WITH_EVERY_PLUGIN = Program(
+    f"""def program({ARGUMENTS}):
+    h = (x @ a + u) @ state.clone()
+    state.add_(1)
+    return [h.sin().mean(), h @ w.T]""",
+    "training",
+    dynamic=False,
+    late_write="bias",
+    plugins=("budget", "lazy"),
+)
 
 
 def outcome(program, fn, *, unseen=False):
@@ -112,10 +123,11 @@ def test_a_random_program_matches_eager(compile_all, request, monkeypatch):
         max_examples=COUNT,
         database=None,
         deadline=None,
-        phases=(Phase.generate, Phase.shrink),
+        phases=(Phase.explicit, Phase.generate, Phase.shrink),
         suppress_health_check=list(HealthCheck),
     )
     @given(programs())
+    @example(WITH_EVERY_PLUGIN)
     def run(program):
         if not is_valid(program):
             reject()

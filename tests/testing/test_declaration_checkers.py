@@ -44,7 +44,7 @@ def test_wrong_options_are_caught(host, message):
 def test_a_sound_observer_sees_every_status():
     seen = set()
     check_observer(Host(plugin("mine", observe_remark=lambda remark: seen.add(remark.status))))
-    assert seen == {"applied", "declined", "failed"}
+    assert seen == {"applied", "declined", "failed", "info"}
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ import fxgraft
 from fxgraft.graph import (
     closure,
     guess_size,
+    is_backward,
     is_pointwise,
     is_tangent,
     is_tensor,
@@ -54,9 +55,18 @@ _MOST_FACTORS = 3
 class LiveRows:
     """It adds nodes at the editor's place. Those that end up unused never leave the excerpt."""
 
-    def __init__(self, region: Region, ctx: fxgraft.Context, by_value: bool = True) -> None:
-        """Without ``by_value``, only what is selected away counts as zero, and no product does."""
-        self._by_value, self._value_tests = by_value, set[Node]()
+    def __init__(
+        self,
+        region: Region,
+        ctx: fxgraft.Context,
+        zeros: Collection[Node] = (),
+        by_value: bool = True,
+    ) -> None:
+        """``zeros`` are tangents that are taken to be zero.
+
+        Without ``by_value``, only what is selected away counts as zero, and no product does.
+        """
+        self._zeros, self._by_value = zeros, by_value
         self._region, self._editor, self._ctx = region, region.editor, ctx
         tangents = filter(is_tangent, region.seed.graph.nodes)
         self._late = closure([*region.costly, *tangents], lambda node: node.users)
@@ -78,17 +88,24 @@ class LiveRows:
                 return None
         return self._any([*masks, *self._not_finite()]) if masks else None
 
-    def has_zero_factor(self, gradients: Iterable[Node]) -> Mask:
+    def has_zero_factor(self, gradients: Iterable[Node], zeros: Collection[Node]) -> Mask:
         """A scalar: whether some row is zero only as a product with 0. None if none can be."""
         results = [node for node in gradients if self._region.outside_users(node)]
-        live = self._any([self._nonzero_rows(node) for node in results])
-        if live is None or self._value_tests.isdisjoint(
-            closure([live], lambda n: n.all_input_nodes)
-        ):
+        if not any(map(self._has_row_factor, closure(results, lambda n: n.all_input_nodes))):
             return None
-        selected, call = LiveRows(self._region, self._ctx, by_value=False), self._editor.call
-        reached = self._any([selected._nonzero_rows(node) for node in results])
+        views = (LiveRows(self._region, self._ctx, zeros, by_value) for by_value in (True, False))
+        live, reached = (self._any([*map(view._nonzero_rows, results)]) for view in views)
+        if live is None:
+            return None
+        call = self._editor.call
         return call(aten.any.default, self._all([reached, call(aten.logical_not.default, live)]))
+
+    def _has_row_factor(self, node: Node) -> bool:
+        """Whether it multiplies the upstream gradient by an early value, one for each row."""
+        if packet(node) is not aten.mul or node not in self._late or not is_backward(node):
+            return False
+        early = (source for source in node.all_input_nodes if source not in self._late)
+        return any(1 < numel(source) <= guess_size(self._region.rows) for source in early)
 
     def _not_finite(self) -> list[Mask]:
         """Zero times NaN is NaN. So a hidden state that is not finite spoils eager's gradients."""
@@ -149,10 +166,8 @@ class LiveRows:
             mask = self._nonzero(node.all_input_nodes[0])
             return mask and call(node.target, mask, *node.args[1:], **node.kwargs)
         if node not in self._late:
-            if packet(node) is aten.full or not self._by_value:
-                return None
-            self._value_tests.add(test := call(aten.ne.Scalar, node, 0))
-            return test
+            is_opaque = packet(node) is aten.full or not self._by_value
+            return None if is_opaque else call(aten.ne.Scalar, node, 0)
         if not is_pointwise(node):
             return None
         mask = self._combine(node, self._nonzero, self._condition)
@@ -167,6 +182,10 @@ class LiveRows:
         def of_input(source: Node) -> Mask:
             if self._region.is_internal(source, member):
                 return self._nonzero_rows(source)
+            if source in self._zeros:
+                device = value(source).device
+                rows = [self._region.rows]
+                return self._editor.call(aten.full.default, rows, False, device=device)
             use = placement.inputs.get(source)
             if use is None or not _has_one_per_row(source, use):
                 return None

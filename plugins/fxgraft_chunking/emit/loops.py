@@ -96,7 +96,8 @@ class _LoopWriter:
                 self._live_rows = self._items(self._editor.call(ops.live_rows, mask))
                 self._unread, self.written.skips_rows = live.unread, True
             if (mask or plan.deferral) and is_backward(plan.loops[-1].results[0]):
-                self._has_zero_factor = live.has_zero_factor(plan.loops[-1].results)
+                zeros = plan.deferral.zeros if plan.deferral else ()
+                self._has_zero_factor = live.has_zero_factor(plan.loops[-1].results, zeros)
 
     def recompute(self, loops: list[Loop]) -> None:
         for loop in loops:
