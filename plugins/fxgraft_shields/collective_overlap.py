@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 import fxgraft
 from fxgraft.graph import awaited, collective_kind, is_tensor, operands, views_of, written
 from fxgraft_shields.copies import stored
-from fxgraft_shields.in_place import may_be_overwritten, owner, targets
+from fxgraft_shields.in_place import home, may_be_overwritten, owner, targets
 
 
 def mend(graph: Graph, ctx: fxgraft.Context) -> None:
@@ -20,9 +20,9 @@ def mend(graph: Graph, ctx: fxgraft.Context) -> None:
         if start is None or written(start):
             continue
         for operand in filter(is_tensor, operands(start)):
-            memory = owner(operand)
-            if may_be_overwritten(memory) and _is_written_between(memory, start, wait):
-                start.replace_input_with(operand, stored(operand, [memory]))
+            memory = {owner(operand), home(operand)}
+            if any(may_be_overwritten(m) and _is_written_between(m, start, wait) for m in memory):
+                start.replace_input_with(operand, stored(operand, memory))
                 ctx.remark(
                     "applied", "a collective sends a copy of a tensor that is written", start
                 )

@@ -35,8 +35,11 @@ WITH_EVERY_PLUGIN = Program(
 )
 
 
-def outcome(program, fn, *, unseen=False):
-    """``unseen`` makes the late write through ``.data``, which moves no version."""
+def outcome(program, fn, *, unseen=False, whole=False):
+    """``unseen`` makes the late write through ``.data``, which moves no version.
+
+    ``whole`` also runs the backward of unused results, as a compiled function does.
+    """
     inputs = make_inputs()
     if program.kind == "subclass":
         inputs[1] = TwoTensor(inputs[1].detach(), inputs[1].detach() * 2).requires_grad_()
@@ -50,6 +53,8 @@ def outcome(program, fn, *, unseen=False):
     if program.kind in ("training", "subclass"):
         is_used = len(outputs) > 2 or "lazy" in program.plugins
         total = outputs[0] * -2.5 + (outputs[-1].cos().mean() if is_used else 0)
+        if whole:
+            total = total + sum(0 * t.sum() for t in outputs if t.requires_grad)
         if program.late_write:
             target = inputs[ARGUMENTS.split(", ").index(program.late_write)]
             (target.data if unseen else target.detach()).mul_(-0.5).add_(0.25)
@@ -82,7 +87,7 @@ def check(program, compile_, **kwargs):
     torch.compiler.reset()
     compiled = compile_(program.function(), dynamic=program.dynamic, **kwargs)
     try:
-        expected = outcome(program, program.function())
+        outcome(program, program.function(), whole=bool(program.late_write))
     except RuntimeError:
         try:
             found = outcome(program, compiled)
@@ -93,6 +98,7 @@ def check(program, compile_, **kwargs):
         gradients = slice(-len(make_inputs()) - 6, -len(make_inputs()))
         assert_as_eager(program, found[gradients], unwritten[gradients])
         return
+    expected = outcome(program, program.function())
     assert_as_eager(program, outcome(program, compiled), expected)
     if program.late_write:
         assert_as_eager(program, outcome(program, compiled, unseen=True), expected)

@@ -122,6 +122,32 @@ def test_a_write_while_a_collective_sends_a_clone(monkeypatch):
     assert_mended(program, "a collective sends a copy")
 
 
+@pytest.mark.parametrize(
+    "start",
+    [
+        lambda t: slow_link.ops.all_reduce(t, "sum", "slow"),
+        lambda t: slow_link.ops.all_gather_into_tensor(t, 2, "slow"),
+    ],
+    ids=["all_reduce", "all_gather"],
+)
+def test_a_write_before_a_collective_and_another_before_its_wait(monkeypatch, start):
+    monkeypatch.setattr(slow_link.SlowLink, "strict", True)
+    slow_link.register()
+
+    def step(x, y):
+        x[1:].mul_(-0.5)
+        sent = start(x.clone())
+        x.copy_(y)
+        product = x @ y
+        return slow_link.ops.wait_tensor(sent) @ product
+
+    def program(compile_):
+        x, y = torch.randn(6, 6), torch.randn(6, 6)
+        return compile_(step)(x, y), x
+
+    assert_right(program)
+
+
 def test_gradients_for_each_row_through_an_indexed_write_into_an_expanded_tensor():
     picks, c = torch.tensor([2, 0, 0]), torch.tensor([1.0, 2.0, 3.0])
 
