@@ -45,8 +45,10 @@ def test_it_raises_after_a_cache_hit_too(graph_caches):
     options = {"reproducer_dir": uuid.uuid4().hex}  # in the key, so the first compile misses
     for _ in range(2):
         torch.compiler.reset()
+        compiled = shielded(**options)(product)
+        compiled(*inputs()).backward()  # torch 2.11 stores an entry only after a backward
         with pytest.raises(RuntimeError, match=REFUSED):
-            write_between(shielded(**options)(product))
+            write_between(compiled)
     assert torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"]
 
 

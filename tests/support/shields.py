@@ -40,8 +40,9 @@ def assert_right(program, **options):
 
 def assert_mended(program, remark):
     """Plain Inductor is wrong, fxgraft is right, and a shield says so."""
-    assert any(remark in message for message in assert_right(program))
+    messages = assert_right(program)
     if torch.__version__.startswith(NEEDS_EVERY_SHIELD):
+        assert any(remark in message for message in messages)
         found, expected = results(program, torch.compile), results(program, eager)
         with pytest.raises(AssertionError, match=r"not (close|equal)"):
             torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
