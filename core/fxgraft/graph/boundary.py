@@ -32,13 +32,25 @@ def saved_of(graph: Graph) -> list[int]:
     return [position for position, desc in _described(graph) if _kind(desc).startswith(_SAVED)]
 
 
+def is_saved(graph: Graph, position: int) -> bool:
+    """Whether it is among ``saved_of(graph)``, in constant time."""
+    return _kind(_description(graph, position)).startswith(_SAVED)
+
+
 def _described(graph: Graph) -> Iterator[tuple[int, Any]]:
-    output: Any = graph.output_node()
-    descs = output.meta.get("desc")
-    if descs and isinstance(output.args[0], Sequence) and len(descs) == len(output.args[0]):
-        for position, (node, desc) in enumerate(zip(output.args[0], descs)):
-            if desc is not None and isinstance(node, Node) and is_tensor(node):
-                yield position, desc
+    for position in range(len(graph.output_node().meta.get("desc") or ())):
+        if (desc := _description(graph, position)) is not None:
+            yield position, desc
+
+
+def _description(graph: Graph, position: int) -> Any:
+    """That of the tensor at this output position, if there is one."""
+    output = graph.output_node()
+    nodes, descs = output.args[0], output.meta.get("desc") or ()
+    if not (isinstance(nodes, Sequence) and 0 <= position < len(descs) == len(nodes)):
+        return None
+    node = nodes[position]
+    return descs[position] if isinstance(node, Node) and is_tensor(node) else None
 
 
 def updated_inputs(graph: Graph) -> dict[Node, Node | None]:

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from fxgraft.graph import results_of, saved_of, source_of
-from fxgraft.graph.boundary import position_of
+from fxgraft.graph import results_of, source_of
+from fxgraft.graph.boundary import is_saved, position_of
 from fxgraft.graph.values import summary
 from fxgraft.report import Remark
 
@@ -36,11 +36,14 @@ def guard_for(position: int, shared_with: Node, copy_bytes: int, plugin: str) ->
     graph = shared_with.graph
     output: Any = graph.output_node()
     descs, nodes = output.meta["desc"], output.args[0]
-    if position not in saved_of(graph):
+    if not is_saved(graph, position):
         raise ValueError(f"output {position} is not a saved tensor")
     is_output = shared_with.op != "placeholder"
-    results = (desc for index, desc in results_of(graph).items() if nodes[index] is shared_with)
-    desc = next(results, None) if is_output else shared_with.meta.get("desc")
+    if is_output:
+        results = results_of(graph).items()
+        desc = next((desc for index, desc in results if nodes[index] is shared_with), None)
+    else:
+        desc = shared_with.meta.get("desc")
     is_checked = nodes[position] is shared_with and type(desc).__name__ == "PlainAOTInput"
     is_stashed = "NoVcCheck" in type(descs[position]).__name__
     if (whole := position_of(desc)) is None or is_stashed or (is_checked and not copy_bytes):
