@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from fxgraft.graph import closure
 from fxgraft_lazy.layouts import Layout
 
 SHRINK = 8
@@ -136,12 +137,7 @@ def is_small(tensor: torch.Tensor | Layout, heads: Iterable[Head]) -> bool:
 
 def needed(last: Iterable[Entry]) -> list[Entry]:
     """These entries and all that they depend on, in program order."""
-    found, waiting = set(), list(last)
-    while waiting:
-        if (entry := waiting.pop()) not in found:
-            found.add(entry)
-            waiting += entry.sources
-    return sorted(found, key=lambda entry: entry.serial)
+    return sorted(closure(last, lambda entry: entry.sources), key=lambda entry: entry.serial)
 
 
 def replaced(kind: type, replace: Callable[[Any], Any], nested: Any) -> Any:

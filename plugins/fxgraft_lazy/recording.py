@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fxgraft_lazy import internals, rows, tracing
-from fxgraft_lazy.handles import Handle, Memory, bare, heads_of, is_real, memory_of, pending
+from fxgraft_lazy.handles import Handle, bare, heads_of, is_real, memory_of, new_handle, pending
 from fxgraft_lazy.layouts import is_contiguous
 from fxgraft_lazy.record import Head, Unrecordable, Value, instances, is_small, replaced
 from fxgraft_lazy.results import unread
@@ -65,7 +65,7 @@ def record(
     def handle_of(value: Value) -> Handle:
         if value.base in owners:
             return _view(owners[value.base], value)
-        return Memory(value.base).handle(value)
+        return new_handle(value)
 
     return replaced(Value, handle_of, result)
 

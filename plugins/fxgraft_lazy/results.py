@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 import fxgraft
+from fxgraft.graph import closure
 from fxgraft_lazy import internals, program
 from fxgraft_lazy.handles import Handle, Memory, lock, memory_of
 from fxgraft_lazy.record import SHRINK, Entry, Head, Value, is_small, largest, needed, replaced
@@ -88,14 +89,8 @@ def _run_pass(memories: Sequence[Memory]) -> None:
 
 def store(heads: frozenset[Head], use: str) -> None:
     """Compute whatever descends from these heads as eager mode does, and say so."""
-    memories: set[Memory] = set()
-    found, waiting = set(heads), list(heads)
-    while waiting:
-        for memory in waiting.pop().pending:
-            memories.add(memory)
-            waiting += memory.heads - found
-            found |= memory.heads
-    _replay(_in_order(memories), is_last=True)
+    found = closure(heads, lambda head: (h for memory in head.pending for h in memory.heads))
+    _replay(_in_order(memory for head in found for memory in head.pending), is_last=True)
     for head in found:
         head.is_stored = True
     report_whole(largest(heads), use)

@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from fxgraft import Arg, CallFunction, Match, PatternSet
-from fxgraft.graph import packet, value
+from fxgraft.graph import closure, packet, value
 
 aten = torch.ops.aten
 rules = PatternSet(quiet=True)
@@ -24,11 +24,9 @@ _MAY_VANISH |= {torch.ops.prims.convert_element_type, torch.ops.prims.device_put
 
 
 def _may_be_mm(capture: Any) -> bool:
-    pending = [capture] if isinstance(capture, Node) else []
-    for node in pending:
-        if packet(node) in _MAY_VANISH:
-            pending += [source for source in node.all_input_nodes if source not in pending]
-    return any(node.target is aten.mm.default for node in pending)
+    start = [capture] if isinstance(capture, Node) else []
+    bared = closure(start, lambda node: node.all_input_nodes if packet(node) in _MAY_VANISH else ())
+    return any(node.target is aten.mm.default for node in bared)
 
 
 def _scales_next_to_mm(match: Match) -> bool:

@@ -12,7 +12,6 @@ import functools
 import hashlib
 import json
 import logging
-import os
 import platform
 import threading
 from collections.abc import Callable, Collection, Mapping
@@ -21,6 +20,7 @@ from time import perf_counter
 
 import torch
 
+from fxgraft.formats import write_whole
 from fxgraft.inductor.saving import cache_folder
 
 VERSION = 1
@@ -105,14 +105,9 @@ def _load(path: Path, names: Collection[str]) -> str | None:
 
 
 def _store(path: Path, text: str) -> None:
-    draft = path.with_suffix(f".{os.getpid()}.tmp")
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            draft.write_text(text)
-            draft.replace(path)  # so that a reader sees all of it or none
-        finally:
-            draft.unlink(missing_ok=True)
+        write_whole(path, text)
 
 
 @functools.cache
