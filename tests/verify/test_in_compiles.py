@@ -1,6 +1,7 @@
 import copy
 import gc
 import inspect
+import threading
 import uuid
 import weakref
 from pathlib import Path
@@ -219,3 +220,26 @@ def test_a_wrong_backward_stays_rolled_back_on_a_cache_hit(tmp_path):
         assert remark.cached == cached
         torch.testing.assert_close(x.grad, x.cos())
         Path(remark.data["reproducer"]).unlink(missing_ok=True)
+
+
+@pytest.mark.gpu
+def test_gradients_are_checked_on_the_thread_that_holds_the_compile_lock():
+    """On autograd's thread for a GPU, an op that compiles a kernel would wait for that lock."""
+    seen = set()
+
+    @torch.library.custom_op("verify_tests::noting_its_thread", mutates_args=())
+    def noting(x: torch.Tensor) -> torch.Tensor:
+        seen.add((threading.get_ident(), torch.autograd.is_multithreading_enabled()))
+        return x.clone()
+
+    @torch.library.custom_op("verify_tests::noted_in_its_backward", mutates_args=())
+    def noted(x: torch.Tensor) -> torch.Tensor:
+        return x.clone()
+
+    for op in (noting, noted):
+        op.register_fake(torch.empty_like)
+    noted.register_autograd(lambda ctx, gradient: noting(gradient))
+    options = {"verify": True, "plugins": [plugin("good", Pass("a", sin_by_cos, "pre_grad"))]}
+    call = torch.compile(lambda x: noted(x).sin(), backend="fxgraft", options=options)
+    call(torch.randn(8, requires_grad=True))
+    assert seen == {(threading.get_ident(), False)}

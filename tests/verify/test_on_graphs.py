@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fxgraft
 from fxgraft import Pass
+from fxgraft.graph.frozen import Freezer
 from fxgraft.testing import Host, plugin
 from fxgraft.verify import rounding
 from support.graphs import retarget, trace
@@ -193,9 +194,37 @@ class TestOnOneRankOfTwo:
         assert "python_random" in remarks[0].message and "single process" in remarks[0].message
 
 
-def test_tf32_set_in_the_newer_way_widens_the_tolerance_on_cuda(monkeypatch):
+def uses_tf32(fn, *shapes, device="cuda"):
+    gm = trace(fn, *map(torch.ones, shapes))
     with torch._subclasses.FakeTensorMode():
-        tensor = torch.empty(4, device="cuda")
-    exact = rounding._amplitude(tensor)
+        for node in gm.graph.nodes:
+            node.meta["val"] = torch.empty(4, device=device)
+    return rounding.uses_tf32(Freezer()(gm).calls)
+
+
+def test_tf32_set_in_the_newer_way_widens_the_tolerance_on_cuda(monkeypatch):
+    assert not uses_tf32(torch.mm, (4, 4), (4, 4))
     monkeypatch.setattr(torch.backends, "fp32_precision", "tf32")
-    assert rounding._amplitude(tensor) == 256 * exact
+    assert uses_tf32(torch.mm, (4, 4), (4, 4))
+    assert not uses_tf32(torch.mm, (4, 4), (4, 4), device="cpu")
+
+
+def test_a_convolution_on_cuda_uses_tf32_unless_that_is_turned_off(monkeypatch):
+    convolution = (lambda x, w: torch.conv1d(x, w)), (1, 4, 4), (4, 4, 1)
+    assert uses_tf32(*convolution)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    assert not uses_tf32(*convolution)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("step", [1, -1], ids=["from a convolution", "to a convolution"])
+def test_a_convolution_and_its_matmul_agree_within_the_devices_precision(step):
+    def convolution(x, w):
+        return torch.conv2d(x, w[..., None, None], None, 2)
+
+    def matmul(x, w):
+        return (w @ x[..., ::2, ::2].flatten(2)).unflatten(2, (16, 16))
+
+    inputs = torch.randn(8, 128, 32, 32), torch.randn(128, 128)
+    _, remarks = verified(*(convolution, matmul)[::step], *inputs)
+    assert [remark.status for remark in remarks] == ["applied"]

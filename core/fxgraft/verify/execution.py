@@ -34,14 +34,16 @@ class Runner:
         *,
         differentiate: bool,
         perturbed: Collection[FrozenNode] = (),
+        as_tf32: bool = False,
         seed: int = 0,
         kept: dict[FrozenNode, Any] | None = None,
     ) -> Results:
         """The ``perturbed`` calls round otherwise than usual, in a way that ``seed`` picks.
 
+        With ``as_tf32``, their fp32 values are as coarse as TF32.
         ``kept`` gets a copy of the result of each call among its keys.
         """
-        function = self._function(graph, perturbed, seed, kept or {})
+        function = self._function(graph, perturbed, seed, kept or {}, as_tf32)
         calls = graph.placeholders
         given = list(map(copy_of, inputs))
         leaves: dict[str, Tensor] = {}
@@ -70,13 +72,14 @@ class Runner:
         perturbed: Collection[FrozenNode],
         seed: int,
         kept: dict[FrozenNode, Any],
+        as_tf32: bool = False,
     ) -> Callable[..., Any]:
         generator = torch.Generator().manual_seed(seed)
 
         def substitute(call: FrozenNode) -> Any:
             function = self._stand_ins(call)
             if call in perturbed:
-                return with_other_rounding(call, function, generator)
+                return with_other_rounding(call, function, generator, as_tf32)
 
             def keeping(*args: Any, **kwargs: Any) -> Any:
                 kept[call] = copy_of(result := function(*args, **kwargs))
@@ -108,7 +111,9 @@ def _gradients(outputs: list[Any], leaves: dict[str, Tensor]) -> Results:
             tangents.append(torch.zeros_like(output) + numbers)  # of the output's own class
     found: Any = [None] * len(leaves)
     if ends:
-        with torch._C._DisableAutocast():
+        # On a GPU autograd would hand the work to a thread of its own. That thread is not known to
+        # be inside this compile, so an op that compiles a kernel would wait for our lock for ever.
+        with torch._C._DisableAutocast(), torch.autograd.set_multithreading_enabled(False):
             found = torch.autograd.grad(ends, list(leaves.values()), tangents, allow_unused=True)
     return {
         f"the gradient of {name}": torch.zeros_like(leaf) if gradient is None else gradient

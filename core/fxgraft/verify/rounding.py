@@ -7,7 +7,8 @@ then moves takes in cancellation, 16-bit types and all that later ops amplify.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -32,6 +33,9 @@ _PERTURBATION = {
     torch.float16: 2.0**-10,
     torch.bfloat16: 2.0**-7,
 }
+_TF32 = 2.0**-10
+_CONVOLUTIONS = re.compile(r"conv(olution|_|\dd)")
+_RECURRENT = re.compile(r"rnn|lstm|gru")
 
 
 def replaced_calls(before: Frozen, after: Frozen) -> set[FrozenNode]:
@@ -44,8 +48,26 @@ def replaced_calls(before: Frozen, after: Frozen) -> set[FrozenNode]:
     return found
 
 
+def uses_tf32(calls: Iterable[FrozenNode]) -> bool:
+    """Whether one of these calls may multiply fp32 values in TF32."""
+    # Both ways to ask for TF32 show in these settings. Reading allow_tf32 raises after the newer.
+    backends: Any = torch.backends
+    for call in calls:
+        tensors = filter(torch.is_tensor, pytree.tree_leaves(call.value))
+        if not any(t.is_cuda and t.dtype == torch.float32 for t in tensors):
+            continue
+        name, library = bare_name(call.target), backends.cuda.matmul
+        if _CONVOLUTIONS.search(name):
+            library = backends.cudnn.conv  # where TF32 is the default
+        elif _RECURRENT.search(name):
+            library = backends.cudnn.rnn
+        if library.fp32_precision == "tf32":
+            return True
+    return False
+
+
 def with_other_rounding(
-    call: FrozenNode, function: Callable[..., Any], generator: torch.Generator
+    call: FrozenNode, function: Callable[..., Any], generator: torch.Generator, as_tf32: bool
 ) -> Callable[..., Any]:
     name, schema = bare_name(call.target), getattr(call.target, "_schema", None)
     aliases = schema is not None and any(a.alias_info for a in schema.arguments)
@@ -53,11 +75,12 @@ def with_other_rounding(
         return function
     # Another kind of call may write to its operands, so it must get the very ones.
     perturbs_operands = schema is not None and name not in ("_to_copy", "convert_element_type")
+    amplitudes = _PERTURBATION | ({torch.float32: _TF32} if as_tf32 else {})
 
     def perturb(tensor: Tensor) -> Tensor:
         if is_plain(tensor) and tensor.dtype in _PERTURBATION and 0 not in tensor.stride():
-            noise = torch.rand(tensor.shape, generator=generator).to(tensor.device)
-            steps = tensor.data * noise.sub_(0.5).mul_(2 * _amplitude(tensor))
+            noise = torch.rand(tensor.shape, generator=generator, device="cpu").to(tensor.device)
+            steps = tensor.data * noise.sub_(0.5).mul_(2 * amplitudes[tensor.dtype])
             tensor.data.add_(steps.nan_to_num_(0, 0, 0))  # an infinity stays one
         return tensor
 
@@ -76,11 +99,3 @@ def with_other_rounding(
 
 def _has_floats(value: Any) -> bool:
     return any(is_plain(t) and t.dtype in _PERTURBATION for t in pytree.tree_leaves(value))
-
-
-def _amplitude(tensor: Tensor) -> float:
-    # Both ways to ask for TF32 show in this setting. Reading allow_tf32 raises after the newer way.
-    is_tf32 = tensor.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return _PERTURBATION[
-        torch.float16 if is_tf32 and tensor.dtype == torch.float32 else tensor.dtype
-    ]

@@ -63,7 +63,7 @@ _COMMON = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def varied(value: Tensor, generator: torch.Generator) -> Tensor:
-    steps = torch.rand(value.shape, generator=generator).to(value.device)
+    steps = torch.rand(value.shape, generator=generator, device="cpu").to(value.device)
     return laid_out((value + steps / 4).to(value.dtype), value.stride())
 
 
@@ -88,10 +88,10 @@ def generate(
     profile: Mapping[str, float],
 ) -> Tensor:
     if like.dtype == torch.bool:
-        values = torch.rand(shape, generator=generator) < profile.get("mean", 0.5)
+        values = torch.rand(shape, generator=generator, device="cpu") < profile.get("mean", 0.5)
     elif like.is_floating_point() or like.is_complex():
         dtype = like.dtype if like.itemsize >= 4 else torch.float32
-        values = torch.randn(shape, generator=generator, dtype=dtype)
+        values = torch.randn(shape, generator=generator, dtype=dtype, device="cpu")
         values = values * profile.get("std", 1.0) + profile.get("mean", 0.0)
         if "min" in profile and not like.is_complex():
             values = values.clamp(profile["min"], profile["max"])
@@ -99,7 +99,7 @@ def generate(
         # A negative minimum is most often a marker, like the -100 of ignored labels.
         low, high = int(profile.get("min", 0)), min(int(profile.get("max", 0)), 2**62)
         low = min(high, max(low, 0))
-        values = torch.randint(low, high + 1, tuple(shape), generator=generator)
+        values = torch.randint(low, high + 1, tuple(shape), generator=generator, device="cpu")
     return values.to(like.device, like.dtype)
 
 

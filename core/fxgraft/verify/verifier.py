@@ -23,7 +23,7 @@ from fxgraft.verify.distance import Distance, distance, floor, has_numbers
 from fxgraft.verify.divergence import first_divergence
 from fxgraft.verify.execution import Results, Runner
 from fxgraft.verify.inputs import TRIALS, Inputs
-from fxgraft.verify.rounding import replaced_calls
+from fxgraft.verify.rounding import replaced_calls, uses_tf32
 from fxgraft.verify.samples import profile_of
 from fxgraft.verify.standins import Uncheckable, collectives, opaque_code
 
@@ -196,9 +196,10 @@ class _Trial:
 
     def _beyond_rounding(self, after: Frozen, errors: dict[str, Distance]) -> Mismatch | None:
         perturbed = replaced_calls(self._before, after)
+        as_tf32 = uses_tf32(perturbed | replaced_calls(after, self._before))
         worst, mean = dict.fromkeys(errors, 0.0), dict.fromkeys(errors, 0.0)
         for seed in range(_PERTURBED_RUNS):
-            results = self._run_old(perturbed=perturbed, seed=seed)
+            results = self._run_old(perturbed=perturbed, as_tf32=as_tf32, seed=seed)
             for name, noise in self._distances(results, errors).items():
                 worst[name], mean[name] = max(worst[name], noise.worst), max(mean[name], noise.mean)
             del results
