@@ -32,6 +32,13 @@ def plugin_options() -> type:
 
 
 @fxgraft.hookimpl
+def autograd_settings() -> dict[str, bool]:
+    # On CUDA torch would replay a recomputed draw from a private generator. Neither manual_seed nor
+    # an outer checkpoint reaches that one, and every layer's starts from the same state.
+    return {"graphsafe_rng_functionalization": False}
+
+
+@fxgraft.hookimpl
 def graph_passes() -> list[fxgraft.Pass]:
     return [
         fxgraft.Pass(

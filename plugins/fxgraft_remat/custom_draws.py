@@ -1,58 +1,71 @@
-"""An op that carries a custom op, and has the tag that makes torch's partitioner replay it."""
+"""Lets torch's partitioner recompute a custom op, which may draw from any default generator.
+
+torch's own replay restores one generator, yet an op on a GPU may draw on the CPU as well. So each
+call gets a small tensor, its *slot*, which is saved for the backward. The first run with a slot
+stores the state of every generator there, and each later run starts from those states.
+"""
 
 from __future__ import annotations
-
-import json
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.utils.checkpoint import CheckpointPolicy
 
-from fxgraft.graph import size_hint
+from fxgraft.graph import evaluate, never_draws
+from fxgraft.inductor import draws
 from fxgraft_remat import replay
 
 
 def wrap(node: Node) -> Node:
-    """Run a custom op inside ``_DRAW``, whose tag makes torch replay it, and return that call."""
+    """Run a custom op inside ``_DRAW``, and return that call."""
+    if node.target is _DRAW:
+        return node
     call = replay.describe(node)
-    orders = json.dumps([_dim_order(source.meta["val"]) for source in call.tensors])
-    return replay.run_inside(node, _DRAW, *call, orders, device=replay.generators(node)[-1])
+    size = 1 + sum(replay.state_sizes(call.description))
+    with node.graph.inserting_before(node):
+        # The name keeps the slots of two calls from being merged as common subexpressions.
+        slot = node.graph.call_function(_NEW_SLOT, (node.name, size))
+    slot.meta = {key: node.meta[key] for key in node.meta.keys() & _PLACE}
+    slot.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    evaluate(slot)
+    wrapped = replay.run_inside(node, _DRAW, *call, slot)
+    draws.keep_input_strides(wrapped)
+    return wrapped
 
 
-def _dim_order(value: Tensor) -> list[int] | None:
-    """The dimensions from outermost to innermost, or None if the tensor has gaps or overlaps."""
-    strides, sizes = ([size_hint(n) or 0 for n in of] for of in (value.stride(), value.shape))
-    order = sorted(range(value.ndim), key=lambda dim: -strides[dim])
-    expected = 1
-    for dim in reversed(order):
-        if sizes[dim] != 1 and strides[dim] != expected:
-            return None
-        expected *= sizes[dim]
-    return order
+def _new_slot(name: str, size: int) -> Tensor:
+    """Its first byte says whether the states follow."""
+    return torch.zeros(size, dtype=torch.uint8, device="cpu")
 
 
-def _laid_out(value: Tensor, order: list[int] | None) -> Tensor:
-    if order is None:
-        return value
-    return value.permute(order).contiguous().permute([order.index(d) for d in range(value.ndim)])
+def _draw(description: str, tensors: list[Tensor], sizes: list[int], slot: Tensor) -> list[Tensor]:
+    if slot[0]:
+        # A generator does not take a view for its state.
+        states = [state.clone() for state in slot[1:].split(replay.state_sizes(description))]
+        return replay.run_from(description, tensors, sizes, states)
+    # The schema hides this write, since the partitioner recomputes no op that declares one.
+    # Nothing else reads the slot, and the forward has ended before autograd saves it.
+    slot[1:] = torch.cat(replay.current_states(description))
+    slot[0] = 1
+    return replay.run(description, tensors, sizes)
 
 
-def _draw(
-    description: str, tensors: list[Tensor], sizes: list[int], orders: str, *, device: torch.device
+def _fake_draw(
+    description: str, tensors: list[Tensor], sizes: list[int], slot: Tensor
 ) -> list[Tensor]:
-    # Inductor may lay out the inputs of a replayed op as it likes. The op may rely on their
-    # layout, which also decides which element gets which random number.
-    return replay.RECORD(description, list(map(_laid_out, tensors, json.loads(orders))), sizes)
+    return replay.run(description, tensors, sizes)
 
 
+_PLACE = {"partitioner_tag", "stack_trace", "custom"}
 _LIBRARY = torch.library.Library("fxgraft_remat", "FRAGMENT")
+_LIBRARY.define("new_slot(str name, int size) -> Tensor", tags=(torch.Tag.cudagraph_unsafe,))
 _LIBRARY.define(
-    "draw(str description, Tensor[] tensors, SymInt[] sizes, str orders, *, Device device)"
-    " -> Tensor[]",
-    tags=(torch.Tag.nondeterministic_seeded, torch.Tag.cudagraph_unsafe),
+    "draw(str description, Tensor[] tensors, SymInt[] sizes, Tensor slot) -> Tensor[]",
+    tags=replay.TAGS,
 )
-_LIBRARY.impl("draw", _draw, "CompositeExplicitAutograd")
-torch.library.register_fake("fxgraft_remat::draw", _draw, lib=_LIBRARY)
-_DRAW: Callable[..., Any] = torch.ops.fxgraft_remat.draw.default
+for _name, _real, _fake in (("new_slot", _new_slot, _new_slot), ("draw", _draw, _fake_draw)):
+    _LIBRARY.impl(_name, _real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fxgraft_remat::{_name}", _fake, lib=_LIBRARY)
+_NEW_SLOT = never_draws(torch.ops.fxgraft_remat.new_slot.default)
+_DRAW = torch.ops.fxgraft_remat.draw.default

@@ -52,16 +52,16 @@ def describe(node: Node) -> Packed:
     return Packed(json.dumps(description), inputs["tensor"], inputs["size"])
 
 
-def run_inside(node: Node, wrapper: Any, *args: Any, **kwargs: Any) -> Node:
+def run_inside(node: Node, wrapper: Any, *args: Any) -> Node:
     """Turn ``node`` into this call of ``wrapper``. Returns the node that gives the result list."""
     node.meta.pop("eager_input_vals", None)
     if is_tensor(node):
         with node.graph.inserting_before(node):
-            call = node.graph.call_function(wrapper, args, kwargs)
+            call = node.graph.call_function(wrapper, args)
         call.meta = dict(node.meta)
         node.target, node.args, node.kwargs = operator.getitem, (call, 0), {}
     else:
-        node.target, node.args, node.kwargs = wrapper, args, kwargs
+        node.target, node.args, node.kwargs = wrapper, args, {}
         call = node
     evaluate(call)
     return call
@@ -91,7 +91,7 @@ def _set_states(devices: Sequence[torch.device], states: Sequence[Tensor]) -> No
 _parse = functools.lru_cache(maxsize=4096)(json.loads)
 
 
-def _run(description: str, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
+def run(description: str, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
     readers: Any = {"tensor": tensors.__getitem__, "size": sizes.__getitem__}
     op, args, kwargs = decode(_parse(description)["call"], readers)
     result = op(*args, **kwargs)
@@ -102,25 +102,32 @@ def _devices(description: str) -> list[torch.device]:
     return [torch.device(name) for name in _parse(description)["generators"]]
 
 
+def current_states(description: str) -> list[Tensor]:
+    return [_state(device) for device in _devices(description)]
+
+
+def state_sizes(description: str) -> list[int]:
+    return list(_parse(description)["generators"].values())
+
+
 def _record(description: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
-    states = [_state(device) for device in _devices(description)]
-    return _run(description, tensors, sizes) + states
+    states = current_states(description)
+    return run(description, tensors, sizes) + states
 
 
 def _fake_record(description: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
-    lengths = _parse(description)["generators"].values()
-    states = [torch.empty(length, dtype=torch.uint8, device="cpu") for length in lengths]
-    return _run(description, tensors, sizes) + states
+    states = [torch.empty(n, dtype=torch.uint8, device="cpu") for n in state_sizes(description)]
+    return run(description, tensors, sizes) + states
 
 
-def _replay(
+def run_from(
     description: str, tensors: list[Tensor], sizes: list[int], states: list[Tensor]
 ) -> list[Tensor]:
-    devices = _devices(description)
-    current = [_state(device) for device in devices]
+    """Run from these states, and leave the generators as they were."""
+    devices, current = _devices(description), current_states(description)
     try:
         _set_states(devices, states)
-        return _run(description, tensors, sizes)
+        return run(description, tensors, sizes)
     finally:
         _set_states(devices, current)
 
@@ -128,21 +135,21 @@ def _replay(
 def _fake_replay(
     description: str, tensors: list[Tensor], sizes: list[int], states: list[Tensor]
 ) -> list[Tensor]:
-    return _run(description, tensors, sizes)
+    return run(description, tensors, sizes)
 
 
 _LIBRARY = torch.library.Library("fxgraft_remat", "DEF")
 # Which element gets which random number depends on the layout of the inputs.
-_TAGS = (torch.Tag.needs_exact_strides, torch.Tag.cudagraph_unsafe)
+TAGS = (torch.Tag.needs_exact_strides, torch.Tag.cudagraph_unsafe)
 _LIBRARY.define(
     "record(str description, Tensor[] tensors, SymInt[] sizes) -> Tensor[]",
-    tags=(*_TAGS, torch.Tag.nondeterministic_seeded),
+    tags=(*TAGS, torch.Tag.nondeterministic_seeded),
 )
 _LIBRARY.define(
     "replay(str description, Tensor[] tensors, SymInt[] sizes, Tensor[] states) -> Tensor[]",
-    tags=_TAGS,
+    tags=TAGS,
 )
-for _name, _real, _fake in (("record", _record, _fake_record), ("replay", _replay, _fake_replay)):
+for _name, _real, _fake in (("record", _record, _fake_record), ("replay", run_from, _fake_replay)):
     _LIBRARY.impl(_name, _real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fxgraft_remat::{_name}", _fake, lib=_LIBRARY)
 

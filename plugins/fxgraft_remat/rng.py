@@ -21,8 +21,7 @@ from fxgraft.graph import (
     effect_of,
     evaluate,
     inner_nodes,
-    is_custom_op,
-    is_view,
+    may_draw,
     nbytes,
     tensors,
 )
@@ -48,15 +47,11 @@ def forbid(node: Node) -> None:
         )
 
 
-def _may_draw(node: Node) -> bool:
-    return is_random(node) or (is_custom_op(node.target) and not is_view(node))
-
-
 def obstacle(node: Node) -> str | None:
     """Why a draw that ``node`` may make cannot be repeated."""
-    if any(map(_may_draw, inner_nodes(node))):
+    if any(map(may_draw, inner_nodes(node))):
         return "it may draw random numbers inside a subgraph"
-    if not _may_draw(node) or draws.will_be_seeded(node):
+    if not may_draw(node) or draws.will_be_seeded(node):
         return None
     try:
         replay.describe(node)
@@ -103,7 +98,7 @@ def split_dropouts(graph: Graph, recomputed: set[Node]) -> None:
 def repeat(copies: Mapping[Node, Sequence[Node]]) -> None:
     """Make each copy of an op that may draw start from the state that its original met."""
     for node, its_copies in copies.items():
-        if not _may_draw(node):
+        if not may_draw(node):
             continue
         results, generators = len(tensors(node)), len(replay.generators(node))
         recorded = _wrap(node, replay.RECORD)

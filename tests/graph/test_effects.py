@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from fxgraft import graph
-from fxgraft.graph import Effect
+from fxgraft.graph import Effect, may_draw, never_draws
 from fxgraft.testing import Host
 from support.graphs import trace
 
@@ -103,3 +103,39 @@ def test_views_share_an_owner_and_only_real_reads_count():
     assert owner[nodes["getitem_1"]] is nodes["sin"] and owner[nodes["cos"]] is nodes["cos"]
     assert graph.readers(nodes.values(), owner)[nodes["sin"]] == [nodes["cos"], nodes["exp"]]
     assert nodes["getitem"] in graph.views_of(nodes["sin"])
+
+
+@torch.library.custom_op("effects_tests::steady", mutates_args=())
+def steady(x: torch.Tensor) -> torch.Tensor:
+    return x + 1
+
+
+@torch.library.custom_op("effects_tests::undeclared", mutates_args=())
+def undeclared(x: torch.Tensor) -> torch.Tensor:
+    return x + 1
+
+
+for _op in (steady, undeclared):
+    _op.register_fake(torch.empty_like)
+never_draws(torch.ops.effects_tests.steady.default)
+
+
+@pytest.mark.parametrize(
+    ("fn", "expected"),
+    [
+        (torch.sin, False),
+        (torch.rand_like, True),
+        (lambda x: torch.native_dropout(x, 0.5, False), False),
+        (undeclared, True),
+        (steady, False),
+        (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), False),
+        (lambda x: torch.cond(x.sum() > 0, torch.sin, lambda y: undeclared(y), (x,)), True),
+    ],
+)
+def test_a_node_may_draw_if_it_is_random_or_runs_a_custom_op_that_does_not_deny_it(fn, expected):
+    assert any(map(may_draw, trace(lambda x: fn(x), torch.ones(4)).graph.nodes)) == expected
+
+
+def test_an_op_may_draw_if_any_call_of_it_may():
+    ops = torch.ops.aten.native_dropout, torch.ops.effects_tests.undeclared, torch.ops.aten.sin
+    assert [may_draw(op.default) for op in ops] == [True, True, False]

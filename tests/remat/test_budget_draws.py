@@ -1,6 +1,7 @@
 """Under ``activation_memory_budget``, the backward sees the forward's random draws."""
 
 import uuid
+from functools import partial
 
 import pytest
 import torch
@@ -37,6 +38,12 @@ def fill_with_noise(x: torch.Tensor) -> None:
     x.uniform_()
 
 
+@torch.library.custom_op("budget_test::noise_from_two_generators", mutates_args=())
+def noise_from_two_generators(x: torch.Tensor) -> torch.Tensor:
+    return torch.rand_like(x) - torch.rand(x.shape, device="cpu").to(x.device)
+
+
+noise_from_two_generators.register_fake(torch.empty_like)
 noise.register_fake(lambda x: torch.empty_like(x))
 two_noises.register_fake(lambda x: (torch.empty_like(x), torch.empty_like(x)))
 
@@ -179,6 +186,61 @@ def test_with_fallback_random_all_is_as_in_eager_and_later_draws_too(budget):
     with budget_of(budget):
         got = seeded_step(compiled(function, inductor={"fallback_random": True}), arguments)
     torch.testing.assert_close(got, seeded_step(function, arguments), rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("budget", [0, pytest.param(0.3, marks=pytest.mark.thorough)])
+def test_a_custom_op_is_replayed_from_the_generators_of_its_device_and_of_the_cpu(budget):
+    def function(x, w):
+        h = x @ w
+        return h * noise_from_two_generators(h.detach()) * noise_from_two_generators(h.detach())
+
+    arguments = inputs()
+    with budget_of(budget), fxgraft.record() as report:
+        got = seeded_step(compiled(function), arguments), torch.rand(3, device="cpu")
+    assert [remark.data["replayed"] for remark in remarks_of(report)] == [2]
+    expected = seeded_step(function, arguments), torch.rand(3, device="cpu")
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-3)
+
+
+def test_each_backward_of_a_custom_op_sees_the_draw_of_its_own_forward():
+    function, arguments = after_matmul(DRAWS["custom op"]), inputs()
+
+    def gradients(function):
+        torch.manual_seed(7)
+        first, second = (function(*arguments).sum() for _ in range(2))
+        return [
+            torch.autograd.grad(y, arguments, retain_graph=True) for y in (first, second, first)
+        ]
+
+    with budget_of(0):
+        torch.testing.assert_close(gradients(compiled(function)), gradients(function))
+
+
+def masked_attention(h):
+    """A GPU's kernel needs the rows of a mask aligned, and these have an odd length."""
+    values = h[:252].view(4, 1, -1, WIDTH)
+    zeros, mask = torch.zeros_like(values), h.detach()[:63, :63].sin()
+    return F.scaled_dot_product_attention(zeros, zeros, values, mask, dropout_p=0.5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("draw", "budget"),
+    [
+        pytest.param(attention, 0, id="attention under a budget"),
+        pytest.param(in_checkpoint(attention), 1.0, id="attention in a checkpoint"),
+        pytest.param(in_checkpoint(masked_attention), 1.0, id="with a mask"),
+        pytest.param(F.dropout, 0, id="dropout"),
+        pytest.param(DRAWS["custom op"], 0, id="custom op"),
+    ],
+)
+def test_a_replayed_draw_follows_manual_seed_and_an_outer_checkpoint(draw, budget):
+    function, arguments = compiled(after_matmul(draw)), inputs()
+    with budget_of(budget):
+        assert_same_draw(partial(checkpoint, function, use_reentrant=False), *arguments)
+        first, second = (seeded_step(function, arguments) for _ in range(2))
+    torch.testing.assert_close(first, second)
 
 
 @pytest.mark.parametrize("name", ["custom op with two results", "custom op in place"])

@@ -24,7 +24,14 @@ from fxgraft.graph.codec import decode, encode
 from fxgraft.graph.collectives import awaited, collective_kind, group_size
 from fxgraft.graph.costs import device_of, nominal_rates, seconds
 from fxgraft.graph.editor import Editor
-from fxgraft.graph.effects import Effect, effect_of, inner_nodes, is_custom_op
+from fxgraft.graph.effects import (
+    Effect,
+    effect_of,
+    inner_nodes,
+    is_custom_op,
+    may_draw,
+    never_draws,
+)
 from fxgraft.graph.facts import (
     flops,
     is_backward,
@@ -84,8 +91,10 @@ __all__ = [
     "launches_kernel",
     "learns_a_size",
     "live_bytes",
+    "may_draw",
     "mode_of",
     "nbytes",
+    "never_draws",
     "nominal_rates",
     "numel",
     "operands",

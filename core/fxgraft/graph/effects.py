@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch._ops import HigherOrderOperator, OpOverload
@@ -20,6 +20,8 @@ from fxgraft.graph.values import is_scalar
 _PURE_NAMESPACES = ("aten", "prims", "mkldnn", "mkl", "onednn", "quantized_decomposed")
 _ARITHMETIC_MODULES = ("_operator", "math", "builtins")
 _CHECKS = ("_assert", "_functional_assert", "sym_constrain", "_functional_sym", "_linalg_check")
+_NEVER_DRAW: set[Any] = set()
+_Op = TypeVar("_Op")
 
 
 class Effect(enum.Flag):
@@ -82,6 +84,29 @@ def is_custom_op(target: Any) -> bool:
     return (
         isinstance(target, OpOverload) and target.namespace not in _PURE_NAMESPACES + COMMUNICATION
     )
+
+
+def may_draw(subject: Any) -> bool:
+    """Whether a node, or any call of an op, may draw random numbers. A custom op may, untagged."""
+    if not isinstance(subject, Node):
+        is_tagged = isinstance(subject, OpOverload) and Effect.RANDOM in _of_op(subject)
+        return is_tagged or _may_hide_a_draw(subject)
+    if not (effect := effect_of(subject)):
+        return False
+    # A higher-order op may take the op that it runs as an argument.
+    ops = (op for node in (subject, *inner_nodes(subject)) for op in (node.target, *node.args))
+    return Effect.RANDOM in effect or any(map(_may_hide_a_draw, ops))
+
+
+def never_draws(op: _Op) -> _Op:
+    """Declare that this overload of a custom op draws no random numbers. Returns it."""
+    _NEVER_DRAW.add(op)
+    return op
+
+
+def _may_hide_a_draw(op: Any) -> bool:
+    # The host's own ops only copy and mark.
+    return is_custom_op(op) and not (op.is_view or op.namespace == "fxgraft" or op in _NEVER_DRAW)
 
 
 @functools.cache

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch._prims_common import is_contiguous_or_false
-from torch.fx import Node, map_arg
+from torch.fx import GraphModule, Node, map_arg
 
 __all__ = [
     "follows_eager",
     "is_seeded",
     "keep_input_strides",
     "masks_in_order",
+    "on_new_node",
+    "recomputes_anything",
     "will_be_seeded",
 ]
 
@@ -23,6 +27,18 @@ def follows_eager() -> bool:
     from torch._inductor import config
 
     return config.fallback_random
+
+
+def recomputes_anything() -> bool:
+    """Whether torch's partitioner is set to recompute any op, whatever its memory budget."""
+    from torch._functorch import config
+
+    return config.aggressive_recomputation or not config.ban_recompute_not_in_allowlist
+
+
+def on_new_node(gm: GraphModule, hook: Callable[[Node], None]) -> None:
+    """Call ``hook`` on each node that is made from now on, by Inductor's own rewrites too."""
+    gm._register_create_node_hook(hook)
 
 
 def will_be_seeded(node: Node) -> bool:

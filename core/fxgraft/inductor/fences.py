@@ -22,7 +22,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import has_side_effect
 
-from fxgraft.graph import is_custom_op
+from fxgraft.graph import may_draw
 from fxgraft.inductor.draws import follows_eager
 
 __all__ = ["insert_fences", "materialize"]
@@ -156,7 +156,7 @@ def _lower_fence() -> None:
             unread.pop(name, None)
         written.update(_buffers(operation))
         unread.update(dict.fromkeys(_buffers(operation)))
-        if follows_eager() and _may_draw(getattr(operation, "op_overload", None)):
+        if follows_eager() and may_draw(getattr(operation, "op_overload", None)):
             waits.update(progress.latest)
             progress.latest = list(_buffers(operation)[:1])
     progress.awaited = list(unread)[-_MAX_AWAITED:] or progress.awaited
@@ -181,10 +181,6 @@ def _lower_pin(values: Sequence[Any]) -> None:
         elif is_library or results.intersection(names):
             # An edge from a kernel's temporary would force that into memory.
             progress.awaited += names
-
-
-def _may_draw(op: Any) -> bool:
-    return is_custom_op(op) or torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
 
 
 def _buffers(operation: Any) -> Sequence[str]:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
+from fxgraft.graph import never_draws
 from fxgraft.inductor.gradients import is_zero_gradient
 from fxgraft_chunking.runtime.joins import partial_softmax
 from fxgraft_chunking.runtime.loop import allocate_results, run_loop
@@ -24,7 +25,8 @@ def _define(schema: str, real: Any, fake: Any, layout: torch.Tag) -> Any:
     name = _library.define(schema, tags=(layout, torch.Tag.cudagraph_unsafe))
     _library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fxgraft_chunking::{name}", fake, lib=_library)
-    return getattr(torch.ops.fxgraft_chunking, name).default
+    # No random op is put into a loop.
+    return never_draws(getattr(torch.ops.fxgraft_chunking, name).default)
 
 
 def _allocate(
