@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from torch.fx import GraphModule
 
 import fxgraft
-from fxgraft_remat import cleanup, offers, order, pins, policies, regions, rng
+from fxgraft_remat import cleanup, offers, order, pins, policies, regions, replay_layouts, rng
 from fxgraft_remat.keep_draws import keep_draws
 from fxgraft_remat.recompute import Recomputation
 
@@ -58,6 +58,7 @@ def graph_passes() -> list[fxgraft.Pass]:
             before=("match_pattern",),
             after=("reorder_for_locality",),
         ),
+        fxgraft.Pass("remat_layouts", replay_layouts.keep, stage="post_grad"),
         fxgraft.Pass("remat_pins", pins.pin, stage="schedule", after=("overlap",)),
     ]
 

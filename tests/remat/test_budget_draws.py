@@ -224,6 +224,13 @@ def masked_attention(h):
     return F.scaled_dot_product_attention(zeros, zeros, values, mask, dropout_p=0.5)
 
 
+def transposed_attention(h):
+    """Inductor would skip the copy, and give the kernel values whose rows have gaps."""
+    values = (2 * h.view(4, 1, -1, WIDTH).mT).contiguous()
+    zeros = torch.zeros_like(values)
+    return F.scaled_dot_product_attention(zeros, zeros, values, dropout_p=0.5)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("draw", "budget"),
@@ -231,6 +238,7 @@ def masked_attention(h):
         pytest.param(attention, 0, id="attention under a budget"),
         pytest.param(in_checkpoint(attention), 1.0, id="attention in a checkpoint"),
         pytest.param(in_checkpoint(masked_attention), 1.0, id="with a mask"),
+        pytest.param(transposed_attention, 0, id="with transposed values"),
         pytest.param(F.dropout, 0, id="dropout"),
         pytest.param(DRAWS["custom op"], 0, id="custom op"),
     ],

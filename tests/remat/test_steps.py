@@ -34,7 +34,8 @@ def assert_as_eager(step, *inputs, same_draws=True, **options):
     if same_draws:
         result, expected = seeded(ours, *inputs), seeded(step, *inputs)
         torch.testing.assert_close(result, expected, atol=1e-5, rtol=1e-3)
-    assert peak_memory(lambda: ours(*inputs)) <= peak_memory(lambda: step(*inputs))
+    peaks = [peak_memory(partial(run, *inputs), str(inputs[0].device)) for run in (ours, step)]
+    assert peaks[0] <= peaks[1]
 
 
 @pytest.mark.gpu
@@ -63,7 +64,9 @@ def assert_as_eager(step, *inputs, same_draws=True, **options):
 )
 def test_twelve_blocks(block, microbatches, options):
     step = gradients_step(Stack(block(64) for _ in range(12)), microbatches)
-    assert_as_eager(step, torch.randn(6, 64, 64), **options)
+    x = torch.randn(6, 64, 64)
+    torch.set_default_device(None)  # under one, Dynamo does not trace backward()
+    assert_as_eager(step, x, **options)
 
 
 @pytest.mark.seam
