@@ -11,6 +11,7 @@ from torch.fx import GraphModule, Node
 
 import fxgraft
 from fxgraft.graph import Editor, is_call, is_tensor, is_view, size_hint, unpacked, value
+from fxgraft_remat.blank_draws import is_blank
 
 _WRAPPERS = ("run_and_save_rng_state", "run_with_rng_state")
 
@@ -37,7 +38,7 @@ def _first_read(source: Node, reader: Node) -> tuple[Node, Node]:
 
 
 def _has_free_layout(node: Node) -> bool:
-    """An input of the graph, or one result of a library's kernel, has the layout that it has."""
-    if not (is_call(node) and is_tensor(node)) or unpacked(node) is not None:
+    """That of an input of the graph, of a blank, or of one of a kernel's results is fixed."""
+    if not (is_call(node) and is_tensor(node)) or is_blank(node) or unpacked(node) is not None:
         return False
     return value(node).ndim > 1 and None not in map(size_hint, value(node).stride())
