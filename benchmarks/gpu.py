@@ -17,11 +17,14 @@ import torch
 from bare import CHECKOUT, environment
 
 SECONDS = 520
-WORKERS = str(min(12, os.cpu_count() or 1))
+IN_PARALLEL = ["-n", str(min(14, os.cpu_count() or 1)), "--dist", "worksteal"]
+# The random programs are one test, which no number of workers would shorten.
+SHORTER = {"FXGRAFT_PROGRAMS": "8"}
 # Each job has a share of the time, and inherits what those before it did not use.
 JOBS: dict[str, tuple[float, Sequence[str]]] = {
-    "tests": (0.45, ["-m", "pytest", "-q", "-m", "gpu", "--device", "cuda", "-n", WORKERS]),
-    "heads": (0.4, ["benchmarks/heads.py"]),
+    "tests": (0.45, ["-m", "pytest", "-q", "-m", "gpu", "--device", "cuda", *IN_PARALLEL]),
+    "heads": (0.35, ["benchmarks/heads.py"]),
+    "lazy": (0.05, ["benchmarks/lazy.py", "speed", "--device", "cuda"]),
     "remat": (0.15, ["benchmarks/remat.py", "transformer", "--device", "cuda"]),
 }
 # If the backend cannot load, it falls back to Inductor with only a warning.
@@ -71,7 +74,7 @@ def main() -> int:
     with environment() as variables:
         if not is_in_use(variables):
             return 1
-        outcomes = run(JOBS, SECONDS, variables)
+        outcomes = run(JOBS, SECONDS, SHORTER | variables)
     print("\n" + "\n".join(f"{name}: {outcome}" for name, outcome in outcomes.items()))
     return int(set(outcomes.values()) != {"passed"})
 

@@ -1,6 +1,7 @@
 """Lazy logits beside Inductor: time with the loss outside, and peak memory in training set-ups.
 
 python benchmarks/lazy.py [speed | SET-UP ...] [--rounds N]
+python benchmarks/lazy.py speed --device cuda
 
 The set-ups peft, lightning and trl need those packages.
 """
@@ -10,6 +11,7 @@ from __future__ import annotations
 import argparse
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,17 +25,20 @@ COMPILES: dict[str, dict[str, Any]] = {
     "lazy": {"backend": "fxgraft", "options": {"enable": ["lazy"]}},
 }
 BATCH, LENGTH, WIDTH, VOCABULARY = 4, 512, 64, 16384
+SPEED_SIZES = {
+    "cpu": (4096, 256, 32768, torch.float32),
+    "cuda": (8192, 2048, 128256, torch.bfloat16),
+}
 Run = Callable[[], object]
 
 
-def _step(rows: int, width: int, vocabulary: int, how: str, logs_accuracy: bool = False) -> Run:
-    x, labels = torch.randn(rows, width, requires_grad=True), torch.randint(vocabulary, (rows,))
-    weight = (torch.randn(vocabulary, width) / width**0.5).requires_grad_()
+def _step(x: Tensor, weight: Tensor, how: str, logs_accuracy: bool = False) -> Run:
+    labels = torch.randint(len(weight), (len(x),), device=x.device)
     model = torch.compile(lambda x, weight: F.linear(x.tanh(), weight), **COMPILES[how])
 
     def run() -> float:
         logits = model(x, weight)
-        F.cross_entropy(logits, labels).backward()
+        F.cross_entropy(logits.float(), labels).backward()
         x.grad = weight.grad = None
         return (logits.argmax(-1) == labels).float().mean().item() if logs_accuracy else 0.0
 
@@ -41,17 +46,19 @@ def _step(rows: int, width: int, vocabulary: int, how: str, logs_accuracy: bool 
     return run
 
 
-def speed(rounds: int) -> None:
-    """4096 x 256 x 32768 in fp32, with cross-entropy in eager code."""
-    sizes = (4096, 256, 32768)
-    runs = {how: _step(*sizes, how) for how in COMPILES}
-    runs["lazy, accuracy after the backward"] = _step(*sizes, "lazy", logs_accuracy=True)
-    x, weight, logits = torch.randn(4096, 256), torch.randn(32768, 256), torch.zeros(4096, 32768)
-    runs["one matmul"] = lambda: torch.mm(x, weight.T, out=logits)
-    times = best_times(runs, rounds)
+def speed(rounds: int, device: str) -> None:
+    rows, width, vocabulary, dtype = SPEED_SIZES[device]
+    print(f"{rows} x {width} x {vocabulary} in {dtype}, with cross-entropy in eager code")
+    x, weight = (torch.randn(n, width, dtype=dtype, device=device) for n in (rows, vocabulary))
+    x.requires_grad_(), weight.div_(width**0.5).requires_grad_()
+    runs = {how: _step(x, weight, how) for how in COMPILES}
+    runs["lazy, accuracy after the backward"] = _step(x, weight, "lazy", logs_accuracy=True)
+    logits = x.new_zeros(rows, vocabulary)
+    runs["one matmul"] = partial(torch.mm, x.detach(), weight.detach().T, out=logits)
+    times = best_times(runs, rounds, device)
     for name, run in runs.items():
-        ratio = times[name] / times["Inductor"]
-        print(f"{name:36}{peak_memory(run) / MIB:7.0f} MiB{times[name]:7.2f} s{ratio:7.2f}")
+        time, ratio = times[name] * 1e3, times[name] / times["Inductor"]
+        print(f"{name:36}{peak_memory(run, device) / MIB:7.0f} MiB{time:9.1f} ms{ratio:7.2f}")
 
 
 def _gpt2() -> Any:
@@ -152,16 +159,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(names))
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--device", default="cpu", choices=SPEED_SIZES, help="for speed")
     args = parser.parse_args()
     if unknown := set(args.names) - set(names):
         parser.error(f"unknown name {unknown.pop()!r}; choose from {', '.join(names)}")
+    if args.device != "cpu" and args.names != ["speed"]:
+        parser.error("only speed runs on a GPU")
     for name in args.names or names:
         torch.manual_seed(0)
         if name in SET_UPS:
             set_up_peaks(name)
         else:
-            print(speed.__doc__)
-            speed(args.rounds)
+            speed(args.rounds, args.device)
 
 
 if __name__ == "__main__":

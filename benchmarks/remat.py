@@ -26,6 +26,8 @@ from cases import whole_steps as cases
 from support.tagged import long_step, remat
 
 Step = Callable[..., Any]
+# For each device: the vocabulary, the width, the length of a sequence, and the dtype.
+TRANSFORMERS = {"cpu": (8192, 256, 256, torch.float32), "cuda": (32768, 1024, 2048, torch.bfloat16)}
 
 
 def compiled(step: Step, *plugins: str, **inductor: Any) -> Step:
@@ -66,10 +68,12 @@ def blocks() -> None:
         print(f"{name:28}{eager:8.2f}{peer:>8}{mine:8.2f}{mine / eager:10.2f}", flush=True)
 
 
-def transformer(rounds: int) -> None:
-    vocabulary = 8192
-    model = cases.Transformer(vocabulary, width=256, depth=6)
-    inputs = torch.randint(vocabulary, (2, 8, 256)).unbind()
+def transformer(rounds: int, device: str) -> None:
+    vocabulary, width, length, dtype = TRANSFORMERS[device]
+    print(f"6 layers of width {width}, vocabulary {vocabulary}, 8 x {length} tokens, {dtype}")
+    with torch.device(device):
+        model = cases.Transformer(vocabulary, width, depth=6).to(dtype)
+        inputs = torch.randint(vocabulary, (2, 8, length)).unbind()
 
     def fresh() -> Step:
         return cases.training_step(copy.deepcopy(model))
@@ -87,15 +91,15 @@ def transformer(rounds: int) -> None:
                 run()
     print(report)
     losses = {name: run().item() for name, run in runs.items()}
-    peaks = {name: peak_memory(run) / MIB for name, run in runs.items()}
-    times = best_times(runs, rounds)
+    peaks = {name: peak_memory(run, device) / MIB for name, run in runs.items()}
+    times = best_times(runs, rounds, device)
     print(f"{'':20}{'loss':>9}{'peak MiB':>10}{'of eager':>10}{'ms':>8}{'of eager':>10}")
     for name in steps:
         if name not in runs:
             print(f"{name:20}{'raises':>9}")
             continue
         memory = f"{peaks[name]:10.1f}{peaks[name] / peaks['eager']:10.2f}"
-        speed = f"{times[name] * 1e3:8.0f}{times[name] / times['eager']:10.2f}"
+        speed = f"{times[name] * 1e3:8.1f}{times[name] / times['eager']:10.2f}"
         print(f"{name:20}{losses[name]:9.5f}{memory}{speed}")
 
 
@@ -116,13 +120,12 @@ if __name__ == "__main__":
     )
     parser.add_argument("which", choices=["blocks", "transformer", "scaling"])
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"))
+    parser.add_argument("--device", default="cpu", choices=TRANSFORMERS, help="for transformer")
     arguments = parser.parse_args()
-    if arguments.device != "cpu":
-        torch.set_default_device(arguments.device)
     torch._dynamo.config.trace_autograd_ops = True
     torch.manual_seed(0)
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
-    {"blocks": blocks, "transformer": partial(transformer, arguments.rounds), "scaling": scaling}[
-        arguments.which
-    ]()
+    if arguments.which == "transformer":
+        transformer(arguments.rounds, arguments.device)
+    else:
+        {"blocks": blocks, "scaling": scaling}[arguments.which]()
