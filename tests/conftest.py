@@ -27,7 +27,7 @@ def pytest_configure():
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="also run the tests marked thorough")
-    parser.addoption("--device", default="cpu", help="the default device of the tests marked gpu")
+    parser.addoption("--device", default="cpu", help="for the tests marked gpu; see test_devices")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -47,9 +47,13 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def default_device(request):
     device = request.config.getoption("device")
-    if device != "cpu" and request.node.get_closest_marker("gpu"):
-        torch.set_default_device(device)
-        request.addfinalizer(lambda: torch.set_default_device(None))
+    if device == "cpu" or not (marker := request.node.get_closest_marker("gpu")):
+        return
+    if device == "simulated" and "real" in marker.kwargs:
+        pytest.skip(f"needs {marker.kwargs['real']}")
+    # The simulated device's tensors are on the CPU. Any default device changes how Dynamo traces.
+    torch.set_default_device("cpu" if device == "simulated" else device)
+    request.addfinalizer(lambda: torch.set_default_device(None))
 
 
 @pytest.fixture(autouse=True)

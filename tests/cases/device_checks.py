@@ -43,15 +43,15 @@ def subclass():
     return applied
 
 
-def overlap():
-    """Its process group is faked, and opens no connection."""
+def overlap(backend="fake", ranks=2, store=None):
+    """By default its process group is faked, and opens no connection."""
 
     def fn(h, *weights):
         for weight in weights:
             h = (h @ collectives.all_reduce(weight, "sum", dist.group.WORLD)).relu()
         return h
 
-    dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    dist.init_process_group(backend, rank=0, world_size=ranks, store=store or FakeStore())
     try:
         results, applied = _compiled_and_eager(fn, *(torch.randn(64, 64) / 8 for _ in range(4)))
     finally:

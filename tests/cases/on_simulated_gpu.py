@@ -1,7 +1,10 @@
 """What ``test_simulated_gpu`` runs on the simulated device. Each returns facts as JSON values."""
 
+import contextlib
+import io
 import warnings
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch._inductor import config
@@ -81,3 +84,10 @@ def stray_reader_of_spared_zeros():
     call = torch.compile(fn, backend="fxgraft", options={"plugins": [sparing]})
     uses = (lambda total, _: total, lambda total, tripled: total + tripled.sum())
     return [torch.autograd.grad(use(*call(x)), x)[0].unique().tolist() for use in uses]
+
+
+def gpu_tests(file):
+    """Runs the file's tests that ``make gpu`` runs. Returns pytest's exit code and its output."""
+    options = ["-q", "--tb=short", "-p", "no:cacheprovider", "-m", "gpu", "--device", "simulated"]
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        return int(pytest.main([*options, file])), output.getvalue()

@@ -1,4 +1,4 @@
-"""What only a real GPU can show: synchronisations, CUDA graphs and the device's own matmuls."""
+"""What only a GPU can show: synchronisations, CUDA graphs and the device's own matmuls."""
 
 import warnings
 
@@ -11,7 +11,8 @@ from cases.loss_heads import HEADS, run
 from fxgraft.measure import peak_memory
 from support.losses import assert_same
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+pytestmark = pytest.mark.gpu
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 OPTIONS = {"chunking.chunk_bytes": "1MiB", "on_error": "raise"}
 
 
@@ -26,6 +27,7 @@ def synchronisations(step):
     return sum("called a synchronizing" in str(warning.message) for warning in caught)
 
 
+@needs_cuda
 @pytest.mark.parametrize(
     ("name", "options", "expected"),
     [
@@ -43,6 +45,7 @@ def test_a_step_waits_for_the_device_at_most_once(name, options, expected):
     assert synchronisations(lambda: run(module, inputs, call)) == expected
 
 
+@needs_cuda
 @pytest.mark.parametrize("returns_logits", [False, True])
 def test_cuda_graphs_are_recorded_once(returns_logits, monkeypatch):
     from torch._inductor.cudagraph_trees import CUDAGraphTreeManager
@@ -68,22 +71,24 @@ def test_cuda_graphs_are_recorded_once(returns_logits, monkeypatch):
     assert 0 < counts[2] == counts[-1]
 
 
+@pytest.mark.skipif("config.getoption('device') == 'cpu'", reason="no GPU, real or simulated")
 def test_the_claimed_saving_is_the_measured_one():
     def loss(x, weight, labels):
         return F.cross_entropy((x @ weight.T).float(), labels)
 
-    x, weight = (torch.randn(n, 1024, device="cuda").bfloat16() / 8 for n in (4096, 32001))
-    inputs = x.requires_grad_(), weight.requires_grad_(), torch.arange(4096, device="cuda")
+    x, weight = (torch.randn(n, 1024).bfloat16() / 8 for n in (4096, 32001))
+    inputs = x.requires_grad_(), weight.requires_grad_(), torch.arange(4096)
     peaks, results = [], []
     with fxgraft.record() as report:
-        for backend in ("inductor", "fxgraft"):
-            call = torch.compile(loss, backend=backend)
+        # Whether Inductor pads an odd vocabulary, in copies of the weight, depends on a timing.
+        for backend, options in {"inductor": {"shape_padding": False}, "fxgraft": {}}.items():
+            call = torch.compile(loss, backend=backend, options=options)
 
             def step(call=call):
                 return torch.autograd.grad(call(*inputs), inputs[:2])
 
             results.append(step())
-            peaks.append(peak_memory(step, "cuda"))
+            peaks.append(peak_memory(step))
     assert_same(*results, 1e-2)
     [remark] = report.remarks
     assert peaks[1] <= 0.85 * peaks[0]

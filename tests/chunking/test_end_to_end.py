@@ -59,7 +59,7 @@ def test_new_row_counts_stay_chunked_with_one_recompile_and_flat_memory():
             assert_same(run(module, inputs, call, 0.25), run(module, inputs, upstream=0.25))
             peaks[rows] = peak_memory(lambda i=inputs: run(module, i, call)) - inputs[0].nbytes
     assert strategies(report) == ["deferred scale"] * 2 and counters["stats"]["unique_graphs"] == 2
-    assert peaks[4000] <= 1.2 * peaks[500]
+    assert peaks[4000] - peaks[500] <= 3500 * 48  # a label, a weight, a loss: a few numbers a row
 
 
 @pytest.mark.gpu

@@ -39,13 +39,17 @@ def under_autocast(dtype):
     ids=["bf16", "bf16 autocast", "fp16 with a loss scale"],
 )
 def test_gradients_over_64_chunks_are_as_accurate_as_eagers(
-    fn, dtype, upstream, rows, vocab, strategy
+    fn, dtype, upstream, rows, vocab, strategy, request
 ):
     x, w = torch.randn(rows, 8).to(dtype), (torch.randn(vocab, 8) / 4).to(dtype)
     y = torch.randint(vocab, (rows,))
     options = OPTIONS | {"chunking.chunk_bytes": rows // 64 * vocab * 4}
+    if request.config.getoption("device") == "cpu":
+        call = Host(options=options).compile(fn)
+    else:
+        call = torch.compile(fn, backend="fxgraft", options=options)
     with fxgraft.record() as report:
-        ours = gradients(Host(options=options).compile(fn), x, w, y, upstream)
+        ours = gradients(call, x, w, y, upstream)
     assert strategies(report) == [strategy]
     truth = gradients(upcast, x.double(), w.double(), y, upstream)
     for mine, eagers, true in zip(ours, gradients(fn, x, w, y, upstream), truth):

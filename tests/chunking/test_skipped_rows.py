@@ -105,7 +105,7 @@ def test_one_compiled_graph_serves_any_number_of_labels(dtype):
 @pytest.mark.parametrize(
     "options", [{"chunking.chunk_bytes": "512KiB"}, {}], ids=["cap", "default"]
 )
-def test_a_row_count_that_depends_on_the_data_is_chunked(options):
+def test_a_row_count_that_depends_on_the_data_is_chunked(options, request):
     rows, vocabulary = 2048, 2048 if options else 16384
     fn, (h, w, y) = select_then_project(rows, 16, vocabulary)
     call = torch.compile(fn, backend="fxgraft", fullgraph=True, options=options)
@@ -119,5 +119,5 @@ def test_a_row_count_that_depends_on_the_data_is_chunked(options):
             some = y.where(torch.arange(rows).view_as(y) < count, IGNORE)
             assert_same(step(call, some), step(fn, some))
     assert strategies(report) == ["deferred scale"]
-    if h.is_cpu or options:
+    if options or request.config.getoption("device") == "cpu":  # a GPU's default chunk is half
         assert peak_memory(lambda: step(call, y)) <= 0.3 * rows * vocabulary * 4

@@ -53,9 +53,12 @@ SLOW = {
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.thorough] * (name in SLOW)) for name in STEPS]
 )
-def test_a_step(name):
-    data = make_data(BATCH, LENGTH, WIDTH, VOCAB)
-    run = STEPS[name](partial(torch.compile, backend="fxgraft", options=OPTIONS), data)
+def test_a_step(name, request):
+    data, options = make_data(BATCH, LENGTH, WIDTH, VOCAB), dict(OPTIONS)
+    if request.config.getoption("device") != "cpu":
+        # A GPU's default chunk has at least 512 rows, which is a quarter of these.
+        options["chunking.chunk_bytes"] = 128 * VOCAB * 4
+    run = STEPS[name](partial(torch.compile, backend="fxgraft", options=options), data)
     check(run, STEPS[name](lambda function, **unused: function, data), data[:2])
 
 

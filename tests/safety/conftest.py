@@ -6,11 +6,11 @@ from fxgraft import testing
 
 @pytest.fixture
 def compile_all(request):
-    """``torch.compile`` with every installed plugin. Code is generated only in a thorough run."""
+    """``torch.compile`` with every installed plugin. Code is generated if thorough or on a GPU."""
 
     def compile_(fn, options=None, **kwargs):
         options = {"on_error": "raise"} | (options or {})
-        if request.config.getoption("thorough") or torch.get_default_device().type != "cpu":
+        if request.config.getoption("thorough") or request.config.getoption("device") != "cpu":
             return torch.compile(fn, backend="fxgraft", options=options, **kwargs)
         return testing.Host(options={"only": None} | options).compile(fn, **kwargs)
 

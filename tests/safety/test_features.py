@@ -129,7 +129,7 @@ def test_a_feature_gives_eagers_results(compile_all, fn, dynamic):
         assert strategies(report), report
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(real="CUDA graphs and timed kernels")
 @pytest.mark.parametrize("mode", ["max-autotune", "reduce-overhead"])
 def test_a_mode_gives_eagers_results(mode, monkeypatch):
     monkeypatch.setenv("FXGRAFT_OPTIONS", "chunking.chunk_bytes=4KiB, on_error=raise")

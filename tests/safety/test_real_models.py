@@ -49,7 +49,8 @@ def captured(model, compile_, batches, **kwargs):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("name", "task", "shapes"), CASES)
-def test_a_model_matches_eager_with_no_extra_graph(compile_all, name, task, shapes):
+def test_a_model_matches_eager_with_no_extra_graph(compile_all, name, task, shapes, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # it would hide a small error
     build, make_batch = MODELS[name]
     model = build().train(task == "training")
     batches = [make_batch(*shape) for shape in SHAPES[shapes]]

@@ -222,7 +222,7 @@ def test_a_wrong_backward_stays_rolled_back_on_a_cache_hit(tmp_path):
         Path(remark.data["reproducer"]).unlink(missing_ok=True)
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(real="tensors on the device, which verify runs on")
 def test_gradients_are_checked_on_the_thread_that_holds_the_compile_lock():
     """On autograd's thread for a GPU, an op that compiles a kernel would wait for that lock."""
     seen = set()

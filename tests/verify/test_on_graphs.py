@@ -216,7 +216,7 @@ def test_a_convolution_on_cuda_uses_tf32_unless_that_is_turned_off(monkeypatch):
     assert not uses_tf32(*convolution)
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(real="tensors on the device, which verify runs on")
 @pytest.mark.parametrize("step", [1, -1], ids=["from a convolution", "to a convolution"])
 def test_a_convolution_and_its_matmul_agree_within_the_devices_precision(step):
     def convolution(x, w):

@@ -5,17 +5,18 @@ import os
 import re
 import types
 
+import numpy as np
 import torch
 import torch.utils._triton
 import triton
 from torch.utils._pytree import tree_map_only
 from triton.backends.compiler import GPUTarget
 
-from support.simulated_gpu import kernels
+from support.simulated_gpu import attention, kernels
 
 CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
 TARGET = GPUTarget("cuda", 90, 32)
-H100 = types.SimpleNamespace(
+H100 = type("Properties", (types.SimpleNamespace,), {})(
     name="NVIDIA H100 80GB HBM3",
     gcnArchName="",
     major=9,
@@ -26,6 +27,8 @@ H100 = types.SimpleNamespace(
     max_threads_per_block=1024,
     warp_size=32,
     total_memory=80 << 30,
+    memory_clock_rate=2619000,
+    memory_bus_width=5120,
     L2_cache_size=50 << 20,
     shared_memory_per_block=49152,
     shared_memory_per_block_optin=232448,
@@ -44,6 +47,7 @@ def install(folder):
     _run_wrappers_on_the_cpu()
     interprets = os.environ["TRITON_INTERPRET"] == "1"
     kernels.install(folder, interprets)
+    attention.install(interprets)
     _show_cuda_to_fxgraft(interprets)
 
 
@@ -61,22 +65,32 @@ def _describe_the_device():
     torch.cuda.get_device_properties = lambda device=None: H100
     torch.cuda.get_device_capability = lambda device=None: (H100.major, H100.minor)
     torch.cuda.current_device = lambda: 0
+    torch.cuda.get_rng_state = lambda device=None: torch.default_generator.get_state()
+    torch.cuda.set_rng_state = lambda state, device=None: torch.default_generator.set_state(state)
     torch.cuda.is_bf16_supported = lambda *args, **kwargs: True
     torch.cuda.amp.common.amp_definitely_not_available = lambda: False
+    torch._C._conv_determine_backend_memory_format = _cudnns_layout
     # Inductor imports these by name, so it must not be loaded yet.
     torch.utils._triton.has_triton = lambda *args, **kwargs: True
     torch.utils._triton.triton_backend = lambda: triton.compiler.compiler.make_backend(TARGET)
     torch.utils._triton.triton_hash_with_backend = lambda: "simulated"
 
-    from torch._dynamo import device_interface
+    from torch._dynamo import device_interface, utils
     from torch._functorch import config as functorch_config
     from torch._inductor import config
     from torch._inductor.runtime import triton_helpers
 
     device_interface.caching_worker_device_properties["cuda"] = [H100]
+    utils.common_constant_types.add(type(H100))
     triton_helpers.set_driver_to_gpu = lambda: None
     config.fx_graph_cache = functorch_config.enable_autograd_cache = False
     config.shape_padding = False  # it times matmuls on the device
+
+
+def _cudnns_layout(x, weight, backend):
+    """A convolution's result has its channels last if an operand has."""
+    layouts = map(torch._prims_common.suggest_memory_format, (x, weight))
+    return next((f for f in layouts if f != torch.contiguous_format), torch.contiguous_format)
 
 
 def _trace_tensors_as_cuda():
@@ -163,12 +177,23 @@ def _show_cuda_to_fxgraft(interprets):
     def multiply(out, left, right, add):
         products.append([(t.data_ptr(), t.shape, t.stride()) for t in (left, right, out)])
         if interprets:
-            out.copy_(left.float() @ right.float() + (out if add else 0))
+            _in_numpy(out, left, right, add)
 
     matmuls.choose_path = lambda out, left, right, exact: multiply
     gradients._zero_pages = gradients._without_storage
-    if not interprets:
+    if interprets:  # most CPUs take minutes over a large bf16 matmul
+        extern_kernels.mm = lambda left, right, *, out: _in_numpy(out, left, right, False)
+    else:
         extern_kernels.mm = extern_kernels.addmm = extern_kernels.bmm = lambda *a, **k: None
+
+
+def _in_numpy(out, left, right, add):
+    """A GPU's matmul has no temporaries, and ``peak_memory`` does not see NumPy's."""
+
+    def as_fp32(tensor):
+        return torch.from_numpy(np.empty(tensor.shape, np.float32)).copy_(tensor)
+
+    out.copy_(as_fp32(out).addmm_(as_fp32(left), as_fp32(right), beta=int(add)))
 
 
 def clear_logs():

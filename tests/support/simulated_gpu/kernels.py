@@ -3,6 +3,7 @@
 import hashlib
 import importlib.util
 import re
+import types
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import interpreter
 
 launched = []
+_BLOCK_ELEMENTS = 1 << 17
 
 
 class Kernel:
@@ -26,7 +28,25 @@ class Kernel:
             for position, arg in enumerate(args):
                 if torch.is_tensor(arg) and (position,) in aligned:
                     assert arg.data_ptr() % 16 == 0, f"{self.name} got a misaligned tensor"
+            self._enlarge_blocks(dict(zip(self._tuner().fn.arg_names, args)))
             self._tuner().run(*args, stream=0, **kwargs)
+
+    def _enlarge_blocks(self, arguments):
+        """The interpreter's time goes by the number of blocks, and hardly by their size."""
+        blocks = self._tuner().configs[0].kwargs
+        if not blocks.keys() <= {"XBLOCK", "R0_BLOCK"}:
+            return
+        room = _BLOCK_ELEMENTS
+        for prefix, name in (("r0_", "R0_BLOCK"), ("x", "XBLOCK")):
+            if not (count := arguments.get(f"{prefix}numel")):
+                continue
+            if name not in blocks:  # the kernel fixes it
+                room //= triton.next_power_of_2(count)
+                continue
+            is_masked = f"{prefix}mask = {prefix}index <" in self.source
+            largest = triton.next_power_of_2(count) if is_masked else count & -count
+            blocks[name] = max(1, min(largest, room))
+            room //= blocks[name]
 
     def accesses_on_sm90(self):
         """Builds it as Inductor would, and lists its loads and stores, like "ld.global.v4.b32"."""
@@ -89,21 +109,46 @@ def _supply_libdevice():
 
 
 def _mend_the_interpreter():
-    from torch._inductor.runtime import triton_helpers
+    patch, patch_language, patched = interpreter._patch_lang_tensor, interpreter._patch_lang, set()
+    convert = interpreter._convert_float
 
-    reduce, patch = interpreter.ReduceOps.apply_impl, interpreter._patch_lang_tensor
-    whole = {triton_helpers.maximum: np.max, triton_helpers.minimum: np.min}
+    def reduce_by_halves(self, inputs):  # else Inductor's max and argmax go element by element
+        axis = self.axis or 0
+        arrays = [x.handle.data.ravel() if self.axis is None else x.handle.data for x in inputs]
+        while arrays[0].shape[axis] > 1:
+            halves = zip(*(np.split(array, 2, axis) for array in arrays))
+            operands = [self.to_tensor(a, x.dtype) for half in halves for a, x in zip(half, inputs)]
+            joined = self.combine_fn.fn(*operands)
+            arrays = [x.handle.data for x in (joined if isinstance(joined, tuple) else [joined])]
+        arrays = arrays if self.keep_dims else [array.squeeze(axis) for array in arrays]
+        return [self.to_tensor(array, x.dtype) for array, x in zip(arrays, inputs)]
 
-    def reduce_quickly(self, inputs):  # else Inductor's max and min go element by element
-        if self.combine_fn not in whole:
-            return reduce(self, inputs)
-        data = inputs[0].handle.data
-        result = whole[self.combine_fn](data, axis=self.axis, keepdims=self.keep_dims)
-        return self.to_tensor(result, inputs[0].dtype)
+    def patch_once(function):  # else each call of a helper patches the whole language again
+        if id(function.__globals__) not in patched:
+            patched.add(id(function.__globals__))
+            patch_language(function)
+        return types.SimpleNamespace(restore=lambda: None)
+
+    def convert_bf16(array, source, target, rounding):  # it truncates, where a GPU rounds
+        if (source, target) == (tl.bfloat16, tl.float32):
+            return array.view(np.uint16).astype(np.uint32) << 16
+        if (source, target) != (tl.float32, tl.bfloat16):
+            return convert(array, source, target, rounding)
+        bits = np.ascontiguousarray(array).view(np.uint32)
+        rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+        return np.where(np.isnan(array), 0x7FC0, rounded).astype(np.uint16)
 
     def patch_tensor(tensor, *scope):  # Triton 3.6 calls int() on a vector, which numpy refuses
         patch(tensor, *scope)
         tensor.__index__ = lambda self: int(self.handle.data.item())
 
-    interpreter.ReduceOps.apply_impl = reduce_quickly
+    interpreter.ReduceOps.generic_reduce = reduce_by_halves
     interpreter._patch_lang_tensor = patch_tensor
+    interpreter._patch_lang = patch_once
+    interpreter._convert_float = convert_bf16
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(
+        sanitize_overflow=False
+    )
+    # The tensors are on the host already, and the step that moves them keeps them alive in a cycle.
+    interpreter.GridExecutor._init_args_hst = lambda self, args, kwargs: (args, kwargs)
+    interpreter.GridExecutor._restore_args_dev = lambda self, *copies: None
