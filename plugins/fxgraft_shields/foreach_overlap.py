@@ -12,6 +12,7 @@ from typing import Any
 from torch.fx import Graph, Node
 
 import fxgraft
+from fxgraft.inductor.fences import insert_fences
 from fxgraft_shields.copies import stored
 from fxgraft_shields.in_place import is_foreach, targets
 from fxgraft_shields.inlining import inlined_readers
@@ -22,6 +23,8 @@ def mend(graph: Graph, ctx: fxgraft.Context) -> None:
         updated = list(targets(node).values())
         if updated and _store_operands(node, updated):
             ctx.remark("applied", "a foreach op reads copies of the tensors that it writes", node)
+            # A GPU runs all the updates as one kernel, into which Inductor would fuse the copies.
+            insert_fences(graph, [node])
 
 
 def _store_operands(node: Node, updated: list[Node]) -> bool:

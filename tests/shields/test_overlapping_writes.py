@@ -91,10 +91,12 @@ def test_a_foreach_op_that_updates_its_tensors_from_each_other():
     assert_mended(on_buffers(code), "a foreach op reads copies")
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     "code",
     [
         "torch._foreach_add_([x], [x.T * 2])",
+        "torch._foreach_mul_([x, y], [y.sin(), x.cos()])",
         *slow("torch._foreach_copy_([x, y], [y.clone(), x.clone()])"),
     ],
 )
