@@ -76,8 +76,8 @@ def test_the_claimed_saving_is_the_measured_one():
     def loss(x, weight, labels):
         return F.cross_entropy((x @ weight.T).float(), labels)
 
-    x, weight = (torch.randn(n, 1024).bfloat16() / 8 for n in (4096, 32001))
-    inputs = x.requires_grad_(), weight.requires_grad_(), torch.arange(4096)
+    x, weight = (torch.randn(n, 256).bfloat16() / 4 for n in (2048, 32001))
+    inputs = x.requires_grad_(), weight.requires_grad_(), torch.arange(2048)
     peaks, results = [], []
     with fxgraft.record() as report:
         # Whether Inductor pads an odd vocabulary, in copies of the weight, depends on a timing.

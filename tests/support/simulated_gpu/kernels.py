@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import interpreter
 
 launched = []
-_BLOCK_ELEMENTS = 1 << 17
+_BLOCK_ELEMENTS, _SMALL_KERNEL = 1 << 17, 1 << 10
 
 
 class Kernel:
@@ -32,9 +32,13 @@ class Kernel:
             self._tuner().run(*args, stream=0, **kwargs)
 
     def _enlarge_blocks(self, arguments):
-        """The interpreter's time goes by the number of blocks, and hardly by their size."""
+        """The interpreter's time goes by the number of blocks, and hardly by their size.
+
+        A small kernel keeps Inductor's blocks, so that a race between them still shows.
+        """
         blocks = self._tuner().configs[0].kwargs
-        if not blocks.keys() <= {"XBLOCK", "R0_BLOCK"}:
+        elements = arguments.get("xnumel", 1) * arguments.get("r0_numel", 1)
+        if elements < _SMALL_KERNEL or not blocks.keys() <= {"XBLOCK", "R0_BLOCK"}:
             return
         room = _BLOCK_ELEMENTS
         for prefix, name in (("r0_", "R0_BLOCK"), ("x", "XBLOCK")):
@@ -109,12 +113,17 @@ def _supply_libdevice():
 
 
 def _mend_the_interpreter():
+    from torch._inductor.runtime import triton_helpers
+
+    whole = {triton_helpers.maximum: np.max, triton_helpers.minimum: np.min}
     patch, patch_language, patched = interpreter._patch_lang_tensor, interpreter._patch_lang, set()
     convert = interpreter._convert_float
 
     def reduce_by_halves(self, inputs):  # else Inductor's max and argmax go element by element
         axis = self.axis or 0
         arrays = [x.handle.data.ravel() if self.axis is None else x.handle.data for x in inputs]
+        if self.combine_fn in whole:
+            arrays = [whole[self.combine_fn](arrays[0], axis, keepdims=True)]
         while arrays[0].shape[axis] > 1:
             halves = zip(*(np.split(array, 2, axis) for array in arrays))
             operands = [self.to_tensor(a, x.dtype) for half in halves for a, x in zip(half, inputs)]
