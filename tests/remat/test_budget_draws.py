@@ -251,6 +251,20 @@ def test_a_replayed_draw_follows_manual_seed_and_an_outer_checkpoint(draw, budge
     torch.testing.assert_close(first, second)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("generates_code", [False, True])
+def test_a_replayed_draw_reads_its_input_in_eagers_layout(generates_code, dynamic, request):
+    def draw(h):
+        return h * torch.poisson(h.detach().t().sigmoid().contiguous()).t()
+
+    if not generates_code:
+        request.getfixturevalue("no_codegen")
+    function, arguments = after_matmul(in_checkpoint(draw)), inputs()
+    call = torch.compile(function, backend="fxgraft", dynamic=dynamic)
+    got, expected = (seeded_step(f, arguments) for f in (call, function))
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-3)
+
+
 @pytest.mark.parametrize("name", ["custom op with two results", "custom op in place"])
 def test_a_graph_with_no_matmul(name):
     with budget_of(0.3):

@@ -95,7 +95,16 @@ def _value(node: Node) -> Any:
     return node.meta.get("val")
 
 
+def _is_saved_rng_state(node: Node) -> bool:
+    """torch's partitioner may give it a symbolic length, which the backward's input has too."""
+    source: Any = node.args[0] if node.args else None
+    name = getattr(getattr(source, "target", None), "__name__", "")
+    return name == "run_and_save_rng_state" and node.args[1:] == (0,) and "val" in node.meta
+
+
 def _run(node: Node) -> Any:
+    if _is_saved_rng_state(node):
+        return node.meta["val"]
     if VERBATIM in node.meta:
         # It may have effects, so it runs again only if its inputs are of another kind.
         inputs = [source.meta.get("val") for source in node.all_input_nodes]
