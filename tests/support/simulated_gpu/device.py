@@ -111,7 +111,10 @@ def _trace_tensors_as_cuda():
         is_input = source not in ("NoneType", "FloatTensorSource")
         outer, is_moving[0] = is_moving[0], is_input and not isinstance(tensor, FakeTensor)
         try:
-            return convert(converter, mode, tensor, *args, **kwargs)
+            fake = convert(converter, mode, tensor, *args, **kwargs)
+            if is_moving[0] and isinstance(fake, FakeTensor) and fake.is_cpu:
+                fake.fake_device = CUDA  # a view is given the real tensor's device afterwards
+            return fake
         finally:
             is_moving[0] = outer
 

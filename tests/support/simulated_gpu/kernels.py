@@ -96,9 +96,8 @@ def _supply_libdevice():
 
         return call
 
-    functions = {
-        name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "sqrt", "tanh")
-    }
+    names = "ceil cos exp exp2 expm1 fmod log log1p log2 sin sqrt tan tanh trunc"
+    functions = {name: getattr(np, name) for name in names.split()}
     functions |= {
         "pow": np.power,
         "floor": np.floor,
