@@ -2,10 +2,12 @@
 
 import copy
 import itertools
+import re
 
 import pytest
 import torch
 from torch._dynamo.utils import counters
+from torch._inductor.exc import InductorError
 
 import fxgraft
 from cases.real_models import MODELS, VOCAB, WITHOUT_VOCABULARY
@@ -55,8 +57,13 @@ def test_a_model_matches_eager_with_no_extra_graph(compile_all, name, task, shap
     model = build().train(task == "training")
     batches = [make_batch(*shape) for shape in SHAPES[shapes]]
     dynamic = shapes == "dynamic"
-    with fxgraft.record() as report:
-        found, counts = captured(model, compile_all, batches, options=OPTIONS, dynamic=dynamic)
+    try:
+        with fxgraft.record() as report:
+            found, counts = captured(model, compile_all, batches, options=OPTIONS, dynamic=dynamic)
+    except InductorError as error:  # as torch 2.13 raises for T5 on CUDA
+        with pytest.raises(InductorError, match=re.escape(str(error.inner_exception))):
+            captured(model, torch.compile, batches, dynamic=dynamic)
+        pytest.skip(f"Inductor alone raises the same: {error.inner_exception}")
     if counts != (1, 0):  # else nothing could do better
         _, inductors = captured(model, compile_all, batches, options={"only": []}, dynamic=dynamic)
         assert counts[0] <= inductors[0] and counts[1] <= inductors[1]
