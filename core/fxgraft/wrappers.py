@@ -6,13 +6,13 @@ output stands for, and a ``Spec`` says which function is wanted for a list of la
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, get_args
 
 from fxgraft.errors import PluginError, suggest
+from fxgraft.inductor.internals.distributed import is_async
 
 __all__ = ["Frozen", "Kind", "Layout", "Opaque", "Plain", "Source", "Spec", "Subclass", "wait"]
 
@@ -146,8 +146,4 @@ class Source:
 
 def wait(value: Any) -> Any:
     """The result of an async collective, once it has arrived. Any other value is returned as is."""
-    # Until this module is loaded there are no async collectives, and some builds lack it.
-    module = sys.modules.get("torch.distributed._functional_collectives")
-    if module is not None and isinstance(value, module.AsyncCollectiveTensor):
-        return value.trigger_wait()
-    return value
+    return value.trigger_wait() if is_async(value) else value

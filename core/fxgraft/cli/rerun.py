@@ -21,6 +21,7 @@ from fxgraft.host.instruments import Site
 from fxgraft.host.options import ENVIRONMENT_VARIABLE
 from fxgraft.host.pipeline import Pipeline
 from fxgraft.host.private import as_number
+from fxgraft.inductor.internals.settings import inductor_settings
 from fxgraft.inductor.saving import load_compiler
 from fxgraft.report import Remark
 from fxgraft.reproducers.graphs import decode_graph
@@ -62,7 +63,7 @@ def replay(saved: Mapping[str, Any], places: Sequence[str], note: Note) -> list[
     _say_what_is_missing(missing, note)
     if host.verifier:
         host.verifier.inputs.profiles = saved["inputs"]
-    with torch._inductor.config.patch(config_patches(None, host.options.inductor)):
+    with inductor_settings().patch(config_patches(None, host.options.inductor)):
         pipeline.run(Site(step["stage"], step["phase"]), gm)
     return host.journal.remarks
 

@@ -6,11 +6,11 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from torch._functorch import config
 from torch.fx import GraphModule
 
 from fxgraft.host.host import Host
 from fxgraft.host.instruments import Site
+from fxgraft.inductor.internals.settings import aot_settings
 
 _SITE = Site("load", "forward")
 
@@ -22,5 +22,6 @@ def applied(host: Host, gm: GraphModule) -> Iterator[bool]:
     settings: dict[str, Any] = {}
     for answer in reversed(answers):
         settings |= answer.value
-    with config.patch(settings):  # type: ignore[attr-defined]
+    config = aot_settings()
+    with config.patch(settings):
         yield all(getattr(config, name) == value for name, value in settings.items())

@@ -15,6 +15,7 @@ from fxgraft.graph import source_of
 from fxgraft.graph.subgraphs import is_subgraph
 from fxgraft.host.host import Host, Step
 from fxgraft.host.instruments import Rejected, Site
+from fxgraft.inductor.internals.nodes import is_erased
 from fxgraft.patterns.match import REFUSED, WRONG_DETAIL, Miss
 from fxgraft.patterns.rules import Rule
 from fxgraft.patterns.search import Search
@@ -101,7 +102,7 @@ class PatternDriver:
     def _gather(self, sweeps: Sweeps) -> None:
         for rule, sites in sweeps.search.close.items():
             # A site that a rewrite took in the end is no miss.
-            self._close[rule] += [miss for node, miss in sites.items() if not node._erased]
+            self._close[rule] += [miss for node, miss in sites.items() if not is_erased(node)]
         for rule, miss in sweeps.losers.misses().items():
             self._close[rule].append(miss)
         self._taken |= sweeps.taken

@@ -29,6 +29,7 @@ from fxgraft.host.discovery import Plugin
 from fxgraft.host.host import Host
 from fxgraft.host.instruments import Edit, Rejected, Site
 from fxgraft.host.transaction import Transaction
+from fxgraft.inductor.internals.nodes import is_erased
 from fxgraft.patterns.lowering import Lowering
 from fxgraft.patterns.rewrites import Rewrite
 from fxgraft.patterns.rules import PatternSet
@@ -98,7 +99,7 @@ class Sweeps:
             self.search.sweep, self._asked = sweep, self._everyone
             self.losers.sizes = self._largest_to_come(sweep)
             for node in list(reversed(self._gm.graph.nodes)):
-                if node.op == "call_function" and not node._erased:
+                if node.op == "call_function" and not is_erased(node):
                     arguments["node"] = node
                     put(arguments, take)
             while self._fresh:
@@ -141,9 +142,9 @@ class Sweeps:
         self._asked = others
         for sweep in SWEEPS[: now + 1]:
             self.search.sweep = sweep
-            alive = [node for node in new if not node._erased]
+            alive = [node for node in new if not is_erased(node)]
             for node in sorted(with_users(alive, _REACH), reverse=True):
-                if not node._erased:
+                if not is_erased(node):
                     self._arguments["node"] = node
                     self._question(others).put(self._arguments, take)
 

@@ -6,12 +6,12 @@ import difflib
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-import torch
 from torch.fx import Node
 
 from fxgraft.graph.frozen import Frozen, Ref
 from fxgraft.graph.source import source_of
 from fxgraft.graph.values import summary
+from fxgraft.inductor.internals.ops import OpOverload, OpOverloadPacket
 
 _CALL = ("name", "op", "target", "args", "kwargs")
 _CONTEXT = 2
@@ -61,7 +61,7 @@ def _show(value: Any) -> str:
         return f"[{', '.join(map(_show, value))}]"
     if isinstance(value, str) and len(value) > _LONGEST_TEXT:
         return f"{value[:_LONGEST_TEXT]!r}... ({len(value)} characters)"
-    if isinstance(value, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
+    if isinstance(value, (OpOverload, OpOverloadPacket)):
         return str(value)
     if callable(value):
         return str(getattr(value, "__name__", type(value).__name__))

@@ -7,13 +7,14 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import torch
-from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import Node
 
 from fxgraft.graph.calls import Invocation, bare_name, invocation, parameters
 from fxgraft.graph.collectives import collective_kind
 from fxgraft.graph.traversal import closure
 from fxgraft.graph.values import nodes_in, tensors_in, unpacked
+from fxgraft.inductor.internals.ops import HigherOrderOperator, OpOverload, returns_alias, schema_of
+from fxgraft.inductor.internals.storages import storage_id
 
 MAY_WRITE = "fxgraft_may_write"
 """In ``meta``, says whether a pre_grad call that has no schema may write to its inputs."""
@@ -82,16 +83,13 @@ def aliased(node: Node) -> Node | None:
         return None
     if is_view(node) or collective_kind(node) == "wait":
         return call.args[0] if call.args and isinstance(call.args[0], Node) else None
-    return (
-        next(iter(_returned_writes(call)), None) if len(call.target._schema.returns) == 1 else None
-    )
+    has_one_result = len(schema_of(call.target).returns) == 1
+    return next(iter(_returned_writes(call)), None) if has_one_result else None
 
 
 def _returned_writes(call: Invocation) -> list[Node]:
     """The inputs that an in-place op returns."""
-    if isinstance(call.target, OpOverload) and any(
-        r.alias_info for r in call.target._schema.returns
-    ):
+    if isinstance(call.target, OpOverload) and returns_alias(call.target):
         return _declared_writes(call)
     return []
 
@@ -144,6 +142,6 @@ def storages(result: Any) -> set[Hashable]:
 
 def _storage(tensor: torch.Tensor) -> Hashable:
     try:
-        return tensor.untyped_storage()._cdata
+        return storage_id(tensor.untyped_storage())
     except (RuntimeError, NotImplementedError):
         return id(tensor)

@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import Node, map_arg
 
 from fxgraft.graph.values import nodes_in
+from fxgraft.inductor.internals.ops import HigherOrderOperator, OpOverload, schema_of
 
 REQUIRED = object()
 # A schema holds these defaults as the integers of C++ enums.
@@ -31,7 +31,7 @@ class Parameters(NamedTuple):
 
 @functools.cache
 def parameters(op: OpOverload) -> Parameters:
-    declared = op._schema.arguments
+    declared = schema_of(op).arguments
     return Parameters(
         tuple(argument.name for argument in declared),
         tuple(map(_default, declared)),

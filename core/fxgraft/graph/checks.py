@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch.fx import Node, map_arg
-from torch.utils import _pytree as pytree
 
 from fxgraft.graph.fakes import BadGraph, interchangeable, recompute
 from fxgraft.graph.snapshot import Snapshot
 from fxgraft.graph.values import summary
+from fxgraft.inductor.internals import pytree
+from fxgraft.inductor.internals.ops import OperatorBase
 
 
 def check(before: Snapshot, admit: Callable[[list[Node], list[Node]], bool]) -> None:
@@ -70,7 +70,7 @@ _UNKNOWN = object()
 
 def _is_foreign(node: Node, known: set[Any]) -> bool:
     """Whether torch has yet to see this op. Python's operators work on sizes and tensors alike."""
-    return node.target not in known or not isinstance(node.target, torch._ops.OperatorBase)
+    return node.target not in known or not isinstance(node.target, OperatorBase)
 
 
 def _known(state: Any) -> bool:

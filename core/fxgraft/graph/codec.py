@@ -12,7 +12,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
+
+from fxgraft.inductor.internals.ops import OpOverload, OpOverloadPacket
 
 _CONTAINERS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _TORCH_VALUES = (torch.dtype, torch.layout, torch.memory_format)

@@ -7,12 +7,13 @@ import operator
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Node
 
-from fxgraft.graph.calls import arguments, invocation
+from fxgraft.graph.calls import arguments, bare_name, invocation
 from fxgraft.graph.sizes import guess_size
 from fxgraft.graph.values import value
+from fxgraft.inductor.internals.distributed import group_named
+from fxgraft.inductor.internals.ops import OpOverload, returns_alias, schema_of
 
 FUNCTIONAL_COLLECTIVES = ("_c10d_functional", "_c10d_functional_autograd", "c10d_functional")
 COMMUNICATION = ("c10d", "symm_mem", "torchrec", "_dtensor", "fsdp", *FUNCTIONAL_COLLECTIVES)
@@ -30,16 +31,16 @@ def collective_kind(node: Node) -> str | None:
 def kind_of(op: OpOverload) -> str | None:
     if op.namespace not in FUNCTIONAL_COLLECTIVES:
         return None
-    if op._opname == "wait_tensor":
+    if bare_name(op) == "wait_tensor":
         return "wait"
-    return next((kind for kind in _KINDS if op._opname.startswith(kind)), None)
+    return next((kind for kind in _KINDS if bare_name(op).startswith(kind)), None)
 
 
 def communicates(op: OpOverload) -> bool:
     """True for torch's own ops, and for a custom op that takes a process group."""
     return op.namespace in COMMUNICATION or any(
         argument.name in _GROUP_PARAMETERS and str(argument.type) != "int"
-        for argument in op._schema.arguments
+        for argument in schema_of(op).arguments
     )
 
 
@@ -48,8 +49,7 @@ def awaited(wait: Node) -> Node | None:
     node = invocation(wait).args[0]
     while isinstance(node, Node) and collective_kind(node) in (None, "wait"):
         target, args, _ = invocation(node)
-        schema = getattr(target, "_schema", None)
-        is_alias = schema is not None and any(result.alias_info for result in schema.returns)
+        is_alias = returns_alias(target)
         is_alias |= target in (operator.getitem, torch.ops.aten._unsafe_view.default)
         node = args[0] if is_alias or collective_kind(node) else None
     return node if isinstance(node, Node) else None
@@ -70,6 +70,4 @@ def group_size(collective: Node) -> int | None:
 
 def ranks_in(group: Any) -> int:
     """The size of a process group, which a graph may give by its name."""
-    if isinstance(group, str):
-        group = torch.distributed.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
-    return group.size()
+    return (group_named(group) if isinstance(group, str) else group).size()

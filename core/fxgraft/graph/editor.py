@@ -11,8 +11,6 @@ import torch
 from torch.fx import Graph, GraphModule, Node, Proxy, map_arg
 from torch.fx.node import map_aggregate
 from torch.fx.proxy import GraphAppendingTracer
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from fxgraft.graph.aliasing import MAY_WRITE
 from fxgraft.graph.calls import attribute
@@ -21,6 +19,7 @@ from fxgraft.graph.fakes import VERBATIM, BadGraph, evaluate
 from fxgraft.graph.modes import MODE
 from fxgraft.graph.sizes import guess_size, same_size, size_key
 from fxgraft.graph.values import is_tensor, shape, value
+from fxgraft.inductor.internals.nodes import emit_size, is_erased
 
 aten, prims = torch.ops.aten, torch.ops.prims
 OWN_META = {"val", "tensor_meta", "example_value", "unbacked_bindings", "eager_input_vals"}
@@ -129,7 +128,7 @@ class SizeNodes:
         key = size_key(size)
         if isinstance(key, int):
             return key
-        if key not in self._nodes or self._nodes[key]._erased:
+        if key not in self._nodes or is_erased(self._nodes[key]):
             self._nodes[key] = self._build(key)
         return self._nodes[key]
 
@@ -139,12 +138,12 @@ class SizeNodes:
         tracer = GraphAppendingTracer(self._graph)
         with self._graph.inserting_before(anchor):
             symbols = {s: Proxy(self._symbol(s, inputs), tracer) for s in expression.free_symbols}
-            result: Any = sympy_interp(PythonReferenceAnalysis, symbols, expression)
+            result = emit_size(expression, symbols)
         node = inputs[-1].next
         while node is not anchor:
             evaluate(node)
             node = node.next
-        return result.node
+        return result
 
     def _symbol(self, symbol: Any, inputs: list[Node]) -> Node:
         for node in inputs:

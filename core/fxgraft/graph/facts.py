@@ -6,15 +6,15 @@ import math
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from fxgraft.graph.aliasing import is_view
-from fxgraft.graph.calls import invocation
+from fxgraft.graph.calls import bare_name, invocation
 from fxgraft.graph.effects import Effect, effect_of, is_custom_op
 from fxgraft.graph.sizes import SYMBOLIC, guess_size
 from fxgraft.graph.values import is_scalar, leaves
+from fxgraft.inductor.internals.ops import OpOverload, schema_of
 
 PRECOMPUTE = "fxgraft_precompute"
 """In ``meta``, names the plugin that wants this node run once, if it reads only weights."""
@@ -66,7 +66,7 @@ def is_pointwise(node: Node) -> bool:
     op = node.target
     if not isinstance(op, OpOverload):
         return False
-    is_listed = op._opname in _UNTAGGED_POINTWISE and not is_custom_op(op)
+    is_listed = bare_name(op) in _UNTAGGED_POINTWISE and not is_custom_op(op)
     is_elementwise = is_listed or torch.Tag.pointwise in op.tags
     return is_elementwise and not effect_of(node) & (Effect.RANDOM | Effect.WRITES)
 
@@ -74,7 +74,7 @@ def is_pointwise(node: Node) -> bool:
 def launches_kernel(node: Node) -> bool:
     """False for inputs, constants, views, arithmetic on sizes and ops that only mark or check."""
     op = invocation(node).target
-    if isinstance(op, OpOverload) and not (op._schema.returns or op._schema.is_mutable):
+    if isinstance(op, OpOverload) and not (schema_of(op).returns or schema_of(op).is_mutable):
         return False
     return is_call(node) and not is_view(node) and not is_scalar(node)
 
@@ -97,14 +97,14 @@ def flops(node: Node) -> int:
     if not isinstance(call.target, OpOverload):
         return 0
     formula = flop_registry.get(call.target.overloadpacket)
-    if formula is None and not call.target._opname.startswith("_scaled_dot_product"):
+    if formula is None and not bare_name(call.target).startswith("_scaled_dot_product"):
         return 0
     args, kwargs = map_arg((call.args, call.kwargs), lambda n: _shapes(n.meta.get("val")))
     try:
         if formula is not None:
             return int(formula(*args, **kwargs, out_val=_shapes(node.meta.get("val"))))
         named = call._replace(args=args, kwargs=kwargs).named()
-        matmuls = 5 if "backward" in call.target._opname else 2
+        matmuls = 5 if "backward" in bare_name(call.target) else 2
         return matmuls * 2 * math.prod(named["query"]) * named["key"][-2]
     except Exception:  # a formula that needs more than shapes; the node is costed by its bytes
         return 0

@@ -8,12 +8,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
-from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx import GraphModule, Node, map_arg
 from torch.fx.experimental import symbolic_shapes
-from torch.fx.passes.shape_prop import _extract_tensor_metadata
 
 from fxgraft.errors import FxgraftError
 from fxgraft.graph.aliasing import storages
@@ -21,6 +17,13 @@ from fxgraft.graph.calls import attribute, is_lowering
 from fxgraft.graph.modes import under_mode_of
 from fxgraft.graph.sizes import same_size, size_hint
 from fxgraft.graph.values import summary, tensors_in
+from fxgraft.inductor.internals.fakes import (
+    FakeTensor,
+    FakeTensorMode,
+    detect_fake_mode,
+    enable_python_dispatcher,
+)
+from fxgraft.inductor.internals.nodes import tensor_meta
 
 VERBATIM = "fxgraft_verbatim"
 """In ``meta``, marks a pre_grad call that has no ATen spelling, with a summary of its inputs."""
@@ -164,7 +167,7 @@ def _call(node: Node) -> Any:
 def _store(node: Node, value: Any) -> None:
     node.meta["val"] = value
     if isinstance(value, torch.Tensor) and value.layout == torch.strided:
-        node.meta["tensor_meta"] = _extract_tensor_metadata(value)
+        node.meta["tensor_meta"] = tensor_meta(value)
     else:
         node.meta.pop("tensor_meta", None)
 

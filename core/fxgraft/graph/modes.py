@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch.amp import autocast_mode
 from torch.fx import Node
+
+from fxgraft.inductor.internals.modes import enters_autocast, exits_autocast, sets_grad_mode
 
 MODE = "fxgraft_mode"
 """The key in ``node.meta``. A node that switches the mode holds the one that follows it."""
@@ -69,9 +70,9 @@ class ModeTracker:
 
     def _after(self, node: Node, mode: Mode) -> Mode:
         args: Any = node.args
-        if node.target is torch._C._set_grad_enabled:
+        if sets_grad_mode(node.target):
             return mode._replace(grad=bool(args[0]))
-        if node.target is autocast_mode._enter_autocast:
+        if enters_autocast(node.target):
             self._outer[node] = mode
             device, dtype, enabled = args[:3]
             devices = dict(mode.autocast)
@@ -80,7 +81,7 @@ class ModeTracker:
             if enabled:
                 devices[device] = dtype
             return mode._replace(autocast=tuple(sorted(devices.items())))
-        if node.target is autocast_mode._exit_autocast and args[0] in self._outer:
+        if exits_autocast(node.target) and args[0] in self._outer:
             return mode._replace(autocast=self._outer[args[0]].autocast)
         if all("example_value" not in source.meta for source in node.all_input_nodes):
             return mode._replace(epoch=mode.epoch + 1)

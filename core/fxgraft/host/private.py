@@ -13,11 +13,10 @@ import typing
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
 
-from torch.utils._pytree import tree_map_only
-
 from fxgraft.answers import STAGES
 from fxgraft.host.host import Host
 from fxgraft.host.options import given_again
+from fxgraft.inductor.internals.pytree import tree_map_only
 from fxgraft.values import InBytes, Repeated, convert
 
 WITHHELD = "<withheld>"

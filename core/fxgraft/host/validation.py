@@ -12,6 +12,7 @@ from fxgraft.answers import Offer, Outputs, Pass, Refuse, Scale, Split
 from fxgraft.errors import PluginError, suggest
 from fxgraft.host.options import check_schema
 from fxgraft.host.registration import declared_hooks
+from fxgraft.inductor.internals.settings import aot_settings, setting_names
 from fxgraft.patterns import PatternSet
 from fxgraft.patterns.rewrites import Rewrite
 from fxgraft.regions import contract
@@ -73,12 +74,10 @@ def _offers(value: Any, arguments: Mapping[str, Any]) -> list[Offer] | Refuse:
 
 
 def _settings(value: Any, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
-    from torch._functorch import config
-
     if not isinstance(value, Mapping):
         raise PluginError(f"returned {value!r}, not a dict of settings.")
-    known = config._config  # type: ignore[attr-defined]
-    for name in value.keys() - known.keys():
+    known = setting_names(aot_settings())
+    for name in value.keys() - known:
         raise PluginError(f"unknown setting {name!r}. {suggest(name, known)}")
     return value
 

@@ -12,7 +12,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -20,6 +19,7 @@ from fxgraft.graph.calls import arguments, op_name, parameters
 from fxgraft.graph.fakes import VERBATIM
 from fxgraft.graph.sizes import same_size
 from fxgraft.graph.values import leaves
+from fxgraft.inductor.internals.ops import OpOverload
 from fxgraft.patterns.constants import DIM_NAMES, equal, number, rank_for_dims
 from fxgraft.patterns.terms import FLOATS, Dim, Form, Inverse, Term, Terms, changes_first_argument
 

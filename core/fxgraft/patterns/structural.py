@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import Node
 
 from fxgraft.errors import PluginError
 from fxgraft.graph.aliasing import reads_only_sizes
 from fxgraft.graph.calls import REQUIRED, bind, op_name, parameters
 from fxgraft.graph.values import leaves
+from fxgraft.inductor.internals.ops import OpOverload, OpOverloadPacket, schema_of
 from fxgraft.patterns.constants import DIM_NAMES, equal, rank_for_dims
 from fxgraft.patterns.match import REFUSED, Match, Miss
 from fxgraft.patterns.wording import describe
@@ -143,7 +143,7 @@ class CallFunction(Pattern):
             overloads = [o for o in overloads if not parameters(o).written] or overloads
         fitting = [overload for overload in overloads if self._fits(overload)]
         if not fitting:
-            schema = overloads[0]._schema if overloads else op
+            schema = schema_of(overloads[0]) if overloads else op
             raise PluginError(f"the pattern's arguments fit no overload of {op}, such as {schema}")
         for overload in fitting:
             for target in _RESHAPES if overload in _RESHAPES else (overload,):

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
 from fxgraft.graph.aliasing import written
 from fxgraft.graph.calls import parameters
 from fxgraft.graph.fakes import VERBATIM
 from fxgraft.graph.values import leaves, tensors_in
+from fxgraft.inductor.internals.ops import OpOverload
 from fxgraft.patterns.writes import Writes
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
@@ -18,6 +17,7 @@ from fxgraft.graph.fakes import blank, fake_mode_of, faking
 from fxgraft.graph.modes import Mode
 from fxgraft.graph.sizes import SYMBOLIC
 from fxgraft.graph.values import leaves
+from fxgraft.inductor.internals.fakes import FakeTensor, FakeTensorMode
 from fxgraft.inductor.recording import Untraceable, Writer, record
 from fxgraft.patterns.normal_form import spell
 from fxgraft.patterns.terms import Term, Terms

@@ -9,6 +9,7 @@ from collections.abc import Collection, Hashable, Iterable, Iterator
 from torch.fx import Graph, Node
 
 from fxgraft.graph.aliasing import storages, written
+from fxgraft.inductor.internals.nodes import is_erased
 
 
 class Writes:
@@ -34,7 +35,7 @@ class Writes:
         """The calls that follow ``after`` and write to any of ``memory``."""
         for storage in memory:
             nodes = self._writers.get(storage, [])
-            yield from (n for n in nodes[bisect.bisect_right(nodes, after) :] if not n._erased)
+            yield from (n for n in nodes[bisect.bisect_right(nodes, after) :] if not is_erased(n))
 
     def last_write(self, node: Node, before: Node) -> Node | None:
         """The last call between ``node`` and ``before`` that writes to the memory of ``node``."""

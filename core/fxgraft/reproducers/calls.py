@@ -14,11 +14,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
-from torch.utils._pytree import tree_leaves
 
 from fxgraft.graph.frozen import Ref
 from fxgraft.host.private import as_number
+from fxgraft.inductor.internals.ops import (
+    HigherOrderOperator,
+    OpOverload,
+    OpOverloadPacket,
+    is_bound_op,
+    schema_of,
+)
+from fxgraft.inductor.internals.pytree import tree_leaves
+from fxgraft.inductor.internals.settings import inductor_settings, setting_names
 
 _FILE_OPS = {"aten::from_file", "aten::save", "debugprims::load_tensor"}
 # They call only their operands. Others take a method's name, source code or a format string.
@@ -55,7 +62,7 @@ def is_harmless(function: Any) -> bool:
     if not isinstance(function, (types.FunctionType, types.BuiltinFunctionType)):
         return False
     if module == "torch":
-        is_op = getattr(torch._C._VariableFunctions, name, None) is function
+        is_op = is_bound_op(function, name)
         return name != "from_file" if is_op else name.startswith(("sym_", "_sym_", "_check"))
     return module in _MODULES or (module == "_operator" and name != "call")
 
@@ -85,7 +92,7 @@ def _text_parameters(op: Any) -> list[tuple[int, str]]:
         return [found for name in op.overloads() for found in _text_parameters(getattr(op, name))]
     if not isinstance(op, OpOverload) or op.namespace in ("aten", "prims"):
         return []
-    return [(i, a.name) for i, a in enumerate(op._schema.arguments) if "str" in str(a.type)]
+    return [(i, a.name) for i, a in enumerate(schema_of(op).arguments) if "str" in str(a.type)]
 
 
 def _gets_computed_text(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
@@ -119,7 +126,7 @@ def _is_harmless_text(text: str) -> bool:
 
 def _verdicts(value: Any) -> Iterator[bool]:
     if isinstance(value, dict):
-        settings = torch._inductor.config._config  # type: ignore[attr-defined]
+        settings = setting_names(inductor_settings())
         yield all(as_number(value[key]) for key in value if key.replace("-", "_") in settings)
         value = list(value.values())
     if isinstance(value, list):

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule
-from torch.utils import _pytree as pytree
 
 from fxgraft.errors import brief
 from fxgraft.formats import conform
@@ -19,6 +18,9 @@ from fxgraft.graph.frozen import Frozen, FrozenNode
 from fxgraft.graph.sizes import SYMBOLIC
 from fxgraft.graph.values import leaves
 from fxgraft.inductor.fences import PIN
+from fxgraft.inductor.internals import pytree
+from fxgraft.inductor.internals.fakes import is_faking
+from fxgraft.inductor.internals.ops import returns_alias
 from fxgraft.reproducers.calls import is_harmless_call
 from fxgraft.reproducers.imports import Unsavable
 from fxgraft.reproducers.values import Decoder, Encoder, Missing
@@ -82,8 +84,7 @@ def decode_graph(saved: Mapping[str, Any], decode: Decoder, missing: list[Missin
     _check_names(calls, members)
     gm = Frozen(calls, members).thaw()
     for node in gm.graph.nodes:
-        returns = getattr(getattr(node.target, "_schema", None), "returns", ())
-        if node.target is operator.getitem or any(result.alias_info for result in returns):
+        if node.target is operator.getitem or returns_alias(node.target):
             with contextlib.suppress(Exception):
                 evaluate(node)  # a view must share its base's fake storage
     return gm
@@ -128,7 +129,7 @@ def _target(saved: Any, decode: Decoder, missing: list[Missing], value: Any) -> 
 
 def _stand_in(absent: Missing, missing: list[Missing], value: Any) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
-        if torch._guards.active_fake_mode() is None:
+        if not is_faking():
             raise NotImplementedError(f"{absent.name} is not available in this replay")
         return pytree.tree_map_only(torch.Tensor, torch.empty_like, value)
 

@@ -20,6 +20,7 @@ from fxgraft.graph import decode, encode
 from fxgraft.graph.frozen import Ref
 from fxgraft.graph.sizes import SYMBOLIC, size_hint
 from fxgraft.inductor import saving
+from fxgraft.inductor.internals.ops import HigherOrderOperator, OpOverload
 from fxgraft.reproducers.calls import is_harmless
 from fxgraft.reproducers.imports import MOVED, Importer, Unsavable, name_of
 
@@ -29,7 +30,7 @@ class Encoder:
         self.symbols: dict[str, int | None] = {}
 
     def __call__(self, value: Any) -> Any:
-        if isinstance(value, torch._ops.OpOverload) and (module := saving.defining_module(value)):
+        if isinstance(value, OpOverload) and (module := saving.defining_module(value)):
             return {"op": [str(value), module]}
         return encode(value, self._other)
 
@@ -47,7 +48,7 @@ class Encoder:
         if isinstance(value, SYMBOLIC):
             self.symbols |= saving.symbol_hints(value)
             return {"symbolic": [str(value.node.expr), self(size_hint(value))]}
-        if isinstance(value, torch._ops.HigherOrderOperator):
+        if isinstance(value, HigherOrderOperator):
             return {"higher_order_op": value.name()}
         if value is ...:
             return {"import": "builtins:Ellipsis"}

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from fxgraft.inductor.eager import inner_tensors
+from fxgraft.inductor.internals import pytree
 from fxgraft.verify.distance import distance, typical_size
 
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}

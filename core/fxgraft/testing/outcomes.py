@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from fxgraft.inductor.internals import pytree
 from fxgraft.testing.numbers import named
 
 

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch._subclasses import FakeTensorMode
 from torch.fx import Graph, GraphModule, Interpreter, Node, map_arg
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils import _pytree as pytree
 
 from fxgraft.answers import Refuse, Scale, Split
+from fxgraft.inductor.internals import pytree
+from fxgraft.inductor.internals.fakes import FakeTensorMode
+from fxgraft.inductor.internals.ops import OpOverload, schema_of
 from fxgraft.testing.calls import Call
 from fxgraft.testing.host import Host
 from fxgraft.testing.numbers import difference, named, tolerance_for
@@ -163,7 +163,7 @@ class _Case:
         self.node, self._op = node, node.target
         self._values = {source: values[source] for source in node.all_input_nodes}
         self.tensors = {n: x for n, x in self._values.items() if torch.is_tensor(x)}
-        self._parameters = [argument.name for argument in self._op._schema.arguments]  # type: ignore[union-attr]
+        self._parameters = [a.name for a in schema_of(self._op).arguments]  # type: ignore[arg-type]
 
     def run(self, replaced: Mapping[Node, Tensor], rows: tuple[Any, int] = (None, 0)) -> Any:
         """``rows`` is a dimension of the result and its length, for an argument named "size"."""
