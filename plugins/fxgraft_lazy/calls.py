@@ -52,7 +52,7 @@ def only_read(
     tensors: Sequence[torch.Tensor],
 ) -> list[torch.Tensor]:
     """Those of ``tensors`` for which a copy would do: the call neither changes nor returns them."""
-    if not _is_torchs_own(function):
+    if not internals.only_calls_ops(function):  # or a trial could leave a trace
         return []
     twins = {}
     try:
@@ -74,13 +74,3 @@ def only_read(
         for tensor, twin in ((tensor, twins[id(tensor)]) for tensor in tensors)
         if not internals.was_written(twin) and internals.address(twin) not in returned
     ]
-
-
-_TORCH_MODULES = {None, "torch", "torch._tensor", "torch.functional", "torch.nn.functional"}
-_TORCH_MODULES |= {f"torch._C._{name}" for name in ("nn", "linalg", "special", "fft")}
-_TORCH_MODULES |= {"torch._ops.aten"}
-
-
-def _is_torchs_own(function: Callable[..., Any]) -> bool:
-    """Those do nothing but call ops, so a trial leaves no trace."""
-    return getattr(function, "__module__", None) in _TORCH_MODULES

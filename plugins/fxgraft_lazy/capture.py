@@ -7,11 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._dynamo.eval_frame import skip_code
-from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._ops import HigherOrderOperator
 from torch.fx import GraphModule
-from torch.utils import _pytree as pytree
 
 from fxgraft_lazy import calls, internals
 from fxgraft_lazy.handles import Handle, plain
@@ -20,9 +16,6 @@ from fxgraft_lazy.results import compute
 
 _HEAVY = re.compile(r"(bi)?linear|matmul|(b?add|b|addb|baddb)?mm|conv.*d|.*attention|einsum")
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-
-past_overrides = torch._C.DisableTorchFunction
-"""Modes go off too. They have had their turn, and under one Dynamo would call us without end."""
 
 
 @torch.compiler.assume_constant_result
@@ -33,16 +26,10 @@ def route() -> str:
     needs memory to read. "break": each use stays outside the graph. "store": where a break would
     be an error, the graph takes the computed tensor.
     """
-    translator = InstructionTranslator.current_tx()
-    backend: Any = translator.output.compiler_fn
-    while not hasattr(backend, "compiler_name") and hasattr(backend, "_torchdynamo_orig_backend"):
-        backend = backend._torchdynamo_orig_backend
-    is_ours = getattr(getattr(backend, "compiler_fn", None), "__module__", "").startswith(
-        "fxgraft.backend"
-    )
-    if is_ours and torch.nn.parallel.DistributedDataParallel._get_active_ddp_module() is None:
+    is_ours = getattr(internals.running_backend(), "__module__", "").startswith("fxgraft.backend")
+    if is_ours and not internals.is_in_ddp():
         return "graph"
-    return "store" if translator.one_graph or translator.error_on_graph_break else "break"
+    return "store" if internals.forbids_graph_breaks() else "break"
 
 
 @torch.compiler.assume_constant_result
@@ -59,14 +46,14 @@ class Stored:
 
 @torch.compiler.disable
 def _store_for_graph(handle: Handle) -> torch.Tensor:
-    with torch._guards.tracing(None), torch._guards.compile_context(None):
+    with internals.outside_the_compile():
         compute([handle], "a graph of another backend, with fullgraph=True")
-        with torch.utils._python_dispatch._disable_current_modes():
+        with internals.without_dispatch_modes():
             return plain(handle)
 
 
 def stored(kind: type[Any], arguments: Any) -> Any:
-    return pytree.tree_map(lambda item: item._stored if isinstance(item, kind) else item, arguments)
+    return internals.tree_map(lambda x: x._stored if isinstance(x, kind) else x, arguments)
 
 
 def run_graph(gm: GraphModule, compile_it: Callable[[], Any]) -> Callable[..., Any]:
@@ -91,7 +78,7 @@ def _obstacle(gm: GraphModule) -> str | None:
     """Why the graph must be compiled as it stands, for which it needs computed logits."""
     for node in gm.graph.nodes:
         name = str(getattr(node.target, "__name__", node.target))
-        if isinstance(node.target, HigherOrderOperator):
+        if isinstance(node.target, internals.HigherOrderOp):
             return f"a graph with a {name}"
         if node.op.startswith("call") and _HEAVY.fullmatch(name.partition(".")[0]):
             return f"a graph with a {name} of its own"
@@ -99,8 +86,3 @@ def _obstacle(gm: GraphModule) -> str | None:
         if issubclass(kind, torch.Tensor) and not (kind in _PLAIN or issubclass(kind, Handle)):
             return f"a graph that also takes a {kind.__name__}"  # whose overrides are inlined
     return None
-
-
-def only_inline(method: Any) -> None:
-    """Dynamo may trace this as part of a function, but must never compile it as one."""
-    skip_code(method.__code__)

@@ -11,6 +11,7 @@ from torch.fx import GraphModule, Node, map_arg
 
 import fxgraft
 from fxgraft import graph
+from fxgraft_lazy import internals
 from fxgraft_lazy.handles import pending
 from fxgraft_lazy.record import SHRINK, replaced
 from fxgraft_lazy.tensor import start
@@ -135,7 +136,7 @@ def _large_values(gm: GraphModule, least: int) -> dict[Node, dict[Node, None]]:
         matmuls = {m: None for source in node.all_input_nodes for m in made_from.get(source, ())}
         if not matmuls and _makes_logits(node, least):
             made_from[node] = {node: None}
-        elif matmuls and graph.is_tensor(node) and hasattr(node.target, "_schema"):
+        elif matmuls and graph.is_tensor(node) and internals.has_schema(node.target):
             is_large = graph.numel(node) * SHRINK > graph.numel(next(iter(matmuls)))
             is_cheap = not (_is_matmul(node) or graph.flops(node))
             if (graph.aliased(node) in made_from or is_large) and is_cheap:

@@ -1,7 +1,4 @@
-"""The private names of torch that lazy tensors need.
-
-The exception is ``capture``, which has those for being traced by Dynamo.
-"""
+"""The private names of torch that lazy tensors need."""
 
 from __future__ import annotations
 
@@ -12,18 +9,24 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 C: Any = torch._C
 Op = torch._ops.OpOverload
+HigherOrderOp = torch._ops.HigherOrderOperator
 Node = torch.autograd.graph.Node
+tree_map = torch.utils._pytree.tree_map
 
 without_overrides = C.DisableTorchFunctionSubclass
+without_overrides_or_modes = C.DisableTorchFunction
 with_overrides = C._EnableTorchFunction
 without_dispatch = C._DisableTorchDispatch
+without_dispatch_modes = _disable_current_modes
 has_overrides = C._is_torch_function_enabled
 
 _KEY = C.DispatchKey
@@ -84,6 +87,9 @@ def is_in_custom_forward() -> bool:
     return not (C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
+# Dynamo
+
+
 def is_compiling() -> bool:
     """Whether a compiler is looking at a tensor, and not the program using it."""
     return torch._guards.CompileContext.try_get() is not None
@@ -96,7 +102,48 @@ def forget_compiles(function: Callable[..., Any]) -> None:
     torch._dynamo.reset_code(function.__code__)
 
 
+def only_inline(method: Any) -> None:
+    """Dynamo may trace this as part of a function, but must never compile it as one."""
+    skip_code(method.__code__)
+
+
+def running_backend() -> Any:
+    """The function that will compile the graph which is being captured, or None."""
+    backend: Any = InstructionTranslator.current_tx().output.compiler_fn
+    while not hasattr(backend, "compiler_name") and hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend
+    return getattr(backend, "compiler_fn", None)
+
+
+def forbids_graph_breaks() -> bool:
+    translator = InstructionTranslator.current_tx()
+    return translator.one_graph or translator.error_on_graph_break
+
+
+def is_in_ddp() -> bool:
+    return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
+
+
+@contextlib.contextmanager
+def outside_the_compile() -> Iterator[None]:
+    with torch._guards.tracing(None), torch._guards.compile_context(None):
+        yield
+
+
 # Ops
+
+_TORCH_MODULES = {None, "torch", "torch._tensor", "torch.functional", "torch.nn.functional"}
+_TORCH_MODULES |= {f"torch._C._{name}" for name in ("nn", "linalg", "special", "fft")}
+_TORCH_MODULES |= {"torch._ops.aten"}
+
+
+def only_calls_ops(function: Callable[..., Any]) -> bool:
+    """True for torch's own functions."""
+    return getattr(function, "__module__", None) in _TORCH_MODULES
+
+
+def has_schema(target: Any) -> bool:
+    return hasattr(target, "_schema")
 
 
 def schema(op: Op) -> torch.FunctionSchema:

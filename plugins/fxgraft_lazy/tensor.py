@@ -47,7 +47,8 @@ class LazyTensor(Handle):
             if route == "store":
                 args, kwargs = capture.stored(cls, (args, kwargs))
             if route != "break" or capture.is_metadata(func):
-                with capture.past_overrides():
+                # Modes have had their turn, and under one Dynamo would call us without end.
+                with internals.without_overrides_or_modes():
                     return func(*args, **kwargs)
         return _use(func, types, args, kwargs)
 
@@ -63,7 +64,7 @@ class LazyTensor(Handle):
         return capture.run_graph(gm, compile_it)
 
 
-capture.only_inline(LazyTensor.__torch_function__)
+internals.only_inline(LazyTensor.__torch_function__)
 raw.install(LazyTensor)
 
 

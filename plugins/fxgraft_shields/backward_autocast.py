@@ -10,19 +10,19 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
-from torch._functorch import config
 from torch.fx import Graph
 
 import fxgraft
 from fxgraft.graph import Mode, is_backward, value
 from fxgraft_shields.in_place import aten, calls_of
+from fxgraft_shields.internals import backward_inherits_autocast
 
 _PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default)
 
 
 def devices() -> list[str]:
     """Those under the caller's autocast, unless the user has said how the backward runs."""
-    is_default = config.backward_pass_autocast == "same_as_forward"
+    is_default = backward_inherits_autocast()
     return [device for device, _ in Mode.current().autocast if is_default]
 
 

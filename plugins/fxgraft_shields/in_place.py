@@ -19,6 +19,7 @@ from fxgraft.graph import (
     value,
     written,
 )
+from fxgraft_shields.internals import written_parameters
 
 aten = torch.ops.aten
 INDEXED_WRITES = (aten.index_put.default, aten._unsafe_index_put.default)
@@ -79,8 +80,7 @@ def written_names(node: Node) -> list[str]:
         return list(kwargs["tensors_to_clone"])
     if "_all_bases" in kwargs:
         return ["_all_bases"]
-    declared = node.args[0]._schema.arguments  # type: ignore[union-attr]
-    return [a.name for a in declared if a.alias_info and a.alias_info.is_write and a.name in kwargs]
+    return [name for name in written_parameters(node.args[0]) if name in kwargs]
 
 
 def lineage(node: Node) -> Iterator[Node]:
