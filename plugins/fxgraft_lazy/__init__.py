@@ -3,7 +3,7 @@
 ``heads`` takes the last matmul out of a graph. Its result is a ``LazyTensor``, which sits below
 autograd: autograd builds eager's graph, and ``recording`` writes down the ATen ops of the forward
 and of the backward in place of running them. When a small result or a gradient is needed,
-``results`` has the record compiled, so that chunking applies.
+``results`` has the record compiled, so that it can run a few rows at a time.
 """
 
 from __future__ import annotations
@@ -21,8 +21,7 @@ __all__: list[str] = []
 @dataclass(frozen=True)
 class Options:
     min_bytes: fxgraft.Bytes | None = field(
-        default=None,
-        metadata={"help": "store smaller logits; None means the least that chunking takes on"},
+        default=None, metadata={"help": "store smaller logits; None means 32 MiB"}
     )
 
 

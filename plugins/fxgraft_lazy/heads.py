@@ -42,10 +42,7 @@ class _Step(NamedTuple):
 
 
 def find_head(gm: GraphModule, ctx: fxgraft.Context) -> fxgraft.Outputs | None:
-    options = ctx.compile_options
-    least = ctx.options.min_bytes
-    if least is None:
-        least = options.get("chunking.chunk_bytes") or _MIN_BYTES
+    least = _MIN_BYTES if ctx.options.min_bytes is None else ctx.options.min_bytes
     outputs: Sequence[Any] = gm.graph.output_node().args[0]  # type: ignore[assignment]
     made_from = _large_values(gm, least)
     head: dict[Node, None] = {}
@@ -70,6 +67,7 @@ def find_head(gm: GraphModule, ctx: fxgraft.Context) -> fxgraft.Outputs | None:
     positions = [index for index, node in enumerate(outputs) if node in head]
     results = [places[outputs[index]].index for index in positions]
     # The record is compiled like this graph, but it holds none of the user's patterns.
+    options = ctx.compile_options
     options |= {"disable": (*options["disable"], "lazy"), "require_patterns": ()}
     return fxgraft.Outputs(
         positions, parts, lambda *parts: _build(steps, results, options, least, parts)

@@ -31,7 +31,7 @@ def record(
     if op in _SAME:
         return _view(args[0], args[0]._value)
     if op is aten.new_empty_strided.default and is_contiguous(*args[1:]):
-        # The backward of a write to a view starts so. Strides would keep chunking out.
+        # The backward of a write to a view starts so. Given strides, no op can be split by rows.
         op, args = aten.new_zeros.default, args[:2]
     heads |= heads_of(lazy)
     real = [t for t in instances(torch.Tensor, (args, kwargs)) if not memory_of(t)]

@@ -1,6 +1,6 @@
 """Picks rows of lazy logits by picking them from the matmul's operand.
 
-``logits[mask]`` works across rows, so chunking could not follow it. ``hidden[mask] @ weight.T`` has
+``logits[mask]`` works across rows, so it cannot be split by them. ``hidden[mask] @ weight.T`` has
 the same numbers, and skips the other rows too. The backward spreads those rows' gradient among
 rows of zeros, and its matmuls and sums leave the zeros out again. Only how a value is computed
 changes: autograd still sees the logits being indexed.

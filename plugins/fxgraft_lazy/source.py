@@ -1,7 +1,7 @@
 """Writes entries of the record as the source of a Python function.
 
 One function should serve every step. So its numbers are arguments, which Dynamo makes dynamic once
-they have changed, and a size is written as that of an earlier tensor, so that chunking knows which
+they have changed, and a size is written as that of an earlier tensor, so that a pass can tell which
 dimensions are the same rows.
 """
 
@@ -91,7 +91,7 @@ class Source:
         returns = internals.schema(op).returns
         is_list = isinstance(returns[0].type, torch.ListType) or len(returns) > 1
         statement = f"{f'[{names}]' if is_list else names} = {op}({', '.join(listed)}){cast}"
-        # Chunking must know which matmuls are the backward's.
+        # A pass that splits the rows must know which matmuls are the backward's.
         return "with annotate({'phase': 'backward'}): " * entry.is_backward + statement
 
     def _argument(self, entry: Entry, name: str, item: Any) -> str:

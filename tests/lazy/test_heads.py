@@ -91,8 +91,15 @@ def test_it_is_off_until_asked_for(monkeypatch):
     options = {"chunking.chunk_bytes": 1024}
     assert not is_lazy(torch.compile(F.linear, backend="fxgraft", options=options)(x, w))
     torch.compiler.reset()
-    monkeypatch.setenv("FXGRAFT_OPTIONS", "enable=lazy")
+    monkeypatch.setenv("FXGRAFT_OPTIONS", "enable=lazy, lazy.min_bytes=1024")
     assert is_lazy(torch.compile(F.linear, backend="fxgraft", options=options)(x, w))
+
+
+@pytest.mark.parametrize("chunk_bytes", [None, 1024, "1GiB"])
+@pytest.mark.parametrize(("rows", "expected"), [(511, False), (512, True)])
+def test_logits_are_lazy_from_32_mib_whatever_a_chunk_is(rows, expected, chunk_bytes):
+    head = ours(F.linear, options={"enable": ["lazy"], "chunking.chunk_bytes": chunk_bytes})
+    assert is_lazy(head(torch.randn(rows, 4), torch.randn(16384, 4))) == expected
 
 
 def test_returned_logits_get_a_gradient_beside_the_loss_of_the_graph():

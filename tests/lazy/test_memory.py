@@ -62,7 +62,7 @@ def test_a_step(name):
 def test_the_turns_of_a_loop_over_the_rows_share_their_scratch():
     """With a vocabulary this small, Inductor stores each turn's exponentials for a whole chunk."""
     data, logits = make_data(4, 256, 32, 2048), 1024 * 2048 * 4
-    options = OPTIONS | {"chunking.chunk_bytes": logits // 16}
+    options = OPTIONS | {"lazy.min_bytes": logits, "chunking.chunk_bytes": logits // 16}
     wrap = partial(torch.compile, backend="fxgraft", options=options)
     run = STEPS["entropy_in_a_loop_whose_variables_stay"](wrap, data)
     run()

@@ -10,7 +10,7 @@ from fxgraft_lazy.handles import memory_of
 from fxgraft_lazy.tensor import start
 
 B, T, D, V = 3, 8, 4, 96
-OPTIONS = {"enable": ["lazy"], "on_error": "raise", "chunking.chunk_bytes": 5 * V * 4}
+OPTIONS = {"lazy.min_bytes": 5 * V * 4, "on_error": "raise", "chunking.chunk_bytes": 5 * V * 4}
 
 
 def lazy_linear(x, w):
