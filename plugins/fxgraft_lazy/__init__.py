@@ -1,7 +1,7 @@
 """The ``lazy`` built-in: returns logits that work as a tensor and are never stored.
 
 ``heads`` takes the last matmul out of a graph. Its result is a ``LazyTensor``, which sits below
-autograd: autograd builds eager's graph, and ``recording`` writes down the ATen ops of the forward
+autograd: autograd builds eager's graph, and ``recording`` writes down the ops of the forward
 and of the backward in place of running them. When a small result or a gradient is needed,
 ``results`` has the record compiled, so that it can run a few rows at a time.
 """

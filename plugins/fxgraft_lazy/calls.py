@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
+from fxgraft.graph import is_custom_op
 from fxgraft_lazy import internals
 from fxgraft_lazy.record import instances, replaced
+from fxgraft_lazy.tracing import named
 
 
 def _names(text: str) -> frozenset[str]:
@@ -43,6 +45,22 @@ def is_metadata(function: Callable[..., Any]) -> bool:
 
 def is_setter(function: Callable[..., Any]) -> bool:
     return getattr(function, "__name__", "") == "__set__"
+
+
+def custom_call(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[internals.Op, list[Any], dict[str, Any]] | None:
+    """If this calls a custom op, the call as it will arrive below autograd."""
+    op = internals.sole_overload(function)
+    if op is None or not is_custom_op(op):
+        return None
+    given = named(op, args, kwargs)
+    positional = [
+        argument for argument in internals.schema(op).arguments if not argument.kwarg_only
+    ]
+    while positional and positional[-1].name not in given:
+        positional.pop()
+    return op, [given.pop(a.name, a.default_value) for a in positional], given
 
 
 def only_read(

@@ -13,7 +13,8 @@ import fxgraft
 from fxgraft import graph
 from fxgraft_lazy import internals
 from fxgraft_lazy.handles import pending
-from fxgraft_lazy.record import SHRINK, replaced
+from fxgraft_lazy.record import SHRINK, Unrecordable, replaced
+from fxgraft_lazy.rules import Rules
 from fxgraft_lazy.tensor import start
 
 aten = torch.ops.aten
@@ -46,9 +47,10 @@ def find_head(gm: GraphModule, ctx: fxgraft.Context) -> fxgraft.Outputs | None:
     outputs: Sequence[Any] = gm.graph.output_node().args[0]  # type: ignore[assignment]
     made_from = _large_values(gm, least)
     head: dict[Node, None] = {}
+    rules = Rules(ctx.ask)
     for matmuls, group in _groups([node for node in outputs if node in made_from], made_from):
         nodes = graph.closure(group, lambda n: (s for s in n.all_input_nodes if s in made_from))
-        if reason := _obstacle(gm, nodes, matmuls):
+        if reason := _obstacle(gm, nodes, matmuls, rules):
             ctx.remark("declined", f"the logits are stored: {reason}", matmuls[0])
             continue
         head |= nodes
@@ -70,7 +72,7 @@ def find_head(gm: GraphModule, ctx: fxgraft.Context) -> fxgraft.Outputs | None:
     options = ctx.compile_options
     options |= {"disable": (*options["disable"], "lazy"), "require_patterns": ()}
     return fxgraft.Outputs(
-        positions, parts, lambda *parts: _build(steps, results, options, least, parts)
+        positions, parts, lambda *parts: _build(steps, results, options, rules, least, parts)
     )
 
 
@@ -78,6 +80,7 @@ def _build(
     steps: Sequence[_Step],
     results: Sequence[int],
     options: Mapping[str, Any],
+    rules: Rules,
     least: int,
     parts: Sequence[Any],
 ) -> list[Any]:
@@ -90,7 +93,7 @@ def _build(
                 and not pending(args)
                 and (shape := _worthy_shape(step.op, args, least))
             ):
-                values.append(start(options, shape, step.op, args, kwargs))
+                values.append(start(options, rules, shape, step.op, args, kwargs))
             else:
                 values.append(step.op(*args, **kwargs))  # which records, if an operand is lazy
     return [values[index] for index in results]
@@ -108,6 +111,10 @@ def _worthy_shape(matmul: Any, args: Sequence[Any], least: int) -> tuple[int, ..
 
 def _is_matmul(node: Node) -> bool:
     return graph.packet(node) in _MATMULS
+
+
+def _is_op(node: Node) -> bool:
+    return internals.has_schema(node.target)
 
 
 def _makes_logits(node: Node, least: int) -> bool:
@@ -134,7 +141,7 @@ def _large_values(gm: GraphModule, least: int) -> dict[Node, dict[Node, None]]:
         matmuls = {m: None for source in node.all_input_nodes for m in made_from.get(source, ())}
         if not matmuls and _makes_logits(node, least):
             made_from[node] = {node: None}
-        elif matmuls and graph.is_tensor(node) and internals.has_schema(node.target):
+        elif matmuls and graph.tensors(node) and _is_op(graph.unpacked(node) or node):
             is_large = graph.numel(node) * SHRINK > graph.numel(next(iter(matmuls)))
             is_cheap = not (_is_matmul(node) or graph.flops(node))
             if (graph.aliased(node) in made_from or is_large) and is_cheap:
@@ -155,14 +162,24 @@ def _groups(
     return groups
 
 
-def _obstacle(gm: GraphModule, head: Mapping[Node, None], matmuls: Sequence[Node]) -> str | None:
+def _obstacle(
+    gm: GraphModule, head: Mapping[Node, None], matmuls: Sequence[Node], rules: Rules
+) -> str | None:
     """Why the head cannot run after the graph, or why that would save nothing."""
     parts = {source for node in head for source in node.all_input_nodes if source not in head}
     owner = graph.owners(gm.graph.nodes)
     memory, first = {owner[node] for node in head}, min(head)
     read = memory | {owner[part] for part in parts}
     for node in head:
-        if graph.effect_of(node) & ~graph.Effect.WRITES or graph.learns_a_size(node):
+        effect = graph.effect_of(node) & ~graph.Effect.WRITES
+        if graph.is_custom_op(node.target):
+            lazy = [source for source in node.all_input_nodes if source in head]
+            try:
+                rules.splits(node, lazy, graph.guess_size(graph.shape(matmuls[0])[-1]))
+            except Unrecordable as why:
+                return f"{node.target} cannot be put off, because {why}"
+            effect &= ~graph.Effect.OPAQUE
+        if effect or graph.learns_a_size(node):
             return f"{node.target} cannot be put off"
     for node in gm.graph.nodes:
         changed = {owner[target] for target in graph.written(node)}

@@ -106,7 +106,9 @@ def _arrive(gradients: Sequence[Any]) -> tuple[Any, ...] | None:
 
     with lock, internals.without_overrides():
         gradients = tuple(map(lazy, gradients))
-    if _STARTS_FROM_ZEROS.match(node.name()):
+    # For a custom op's formula, autograd makes zeros in place of each gradient that is missing.
+    is_padded = internals.is_of_custom_op(node) and any(g is None for g in gradients)
+    if is_padded or _STARTS_FROM_ZEROS.match(node.name()):
         internals.catch_in_this_node(aten.zeros.default, functools.partial(_zeros, heads))
     return gradients
 

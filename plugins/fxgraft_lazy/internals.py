@@ -142,6 +142,13 @@ def only_calls_ops(function: Callable[..., Any]) -> bool:
     return getattr(function, "__module__", None) in _TORCH_MODULES
 
 
+def sole_overload(function: Any) -> Op | None:
+    """The op that a call of ``function`` reaches, if that does not depend on the arguments."""
+    if isinstance(function, torch._ops.OpOverloadPacket) and len(function.overloads()) == 1:
+        return getattr(function, function.overloads()[0])
+    return function if isinstance(function, Op) else None
+
+
 def has_schema(target: Any) -> bool:
     return hasattr(target, "_schema")
 
@@ -252,6 +259,11 @@ def was_written(tensor: torch.Tensor) -> bool:
 def running_node() -> Node | None:
     """The node whose backward, or one of whose hooks, is running in this thread."""
     return C._current_autograd_node()
+
+
+def is_of_custom_op(node: Node) -> bool:
+    """Whether its formula was given to ``register_autograd``."""
+    return node.name().startswith("GeneratedBackwardFor_")
 
 
 def next_rank() -> int:

@@ -56,21 +56,21 @@ class Outcome(NamedTuple):
 
 def outcome(op: internals.Op, args: Any, kwargs: Any, operands: Sequence[Layout]) -> Outcome | None:
     """None if it depends on the data, or is an error, or is not just dense tensors."""
-    frozen = _frozen(args), tuple((name, _frozen(item)) for name, item in kwargs.items())
-    return _outcome(op, *frozen, tuple(operands), torch.get_default_dtype())
+    arguments = frozen(args), tuple((name, frozen(item)) for name, item in kwargs.items())
+    return _outcome(op, *arguments, tuple(operands), torch.get_default_dtype())
 
 
-def _frozen(item: Any) -> Any:
+def frozen(item: Any) -> Any:
     """Each with its type, since 1, 1.0 and True are equal as keys and promote differently."""
     is_list = type(item) in (list, tuple)
-    return type(item), tuple(map(_frozen, item)) if is_list else item
+    return type(item), tuple(map(frozen, item)) if is_list else item
 
 
-def _thawed(frozen: Any, fakes: Sequence[torch.Tensor]) -> Any:
-    kind, item = frozen
+def thawed(argument: Any, operands: Sequence[Any]) -> Any:
+    kind, item = argument
     if kind in (list, tuple):
-        return kind(_thawed(inner, fakes) for inner in item)
-    return fakes[item.position] if kind is Operand else item
+        return kind(thawed(inner, operands) for inner in item)
+    return operands[item.position] if kind is Operand else item
 
 
 @functools.lru_cache(maxsize=128)
@@ -80,8 +80,8 @@ def _outcome(
     """A fake op takes about a millisecond. The cache is for one step, as sizes may never recur."""
     try:
         with internals.faking():
-            fakes = list(map(_fake, operands))
-            returned = op(*_thawed(args, fakes), **{k: _thawed(v, fakes) for k, v in kwargs})
+            fakes = list(map(fake, operands))
+            returned = op(*thawed(args, fakes), **{k: thawed(v, fakes) for k, v in kwargs})
     except Exception:
         return None
     kind = list if isinstance(returned, list) else tuple if isinstance(returned, tuple) else None
@@ -89,12 +89,12 @@ def _outcome(
     if not (results and all(torch.is_tensor(t) and internals.is_dense(t) for t in results)):
         return None
     with internals.plain_torch():
-        positions = {internals.address(fake): position for position, fake in enumerate(fakes)}
+        positions = {internals.address(tensor): position for position, tensor in enumerate(fakes)}
         owners = tuple(positions.get(internals.address(result)) for result in results)
         return Outcome(tuple(map(Layout.of, results)), owners, kind)
 
 
-def _fake(layout: Layout) -> torch.Tensor:
+def fake(layout: Layout) -> torch.Tensor:
     shape, strides, offset, dtype, device = layout
     if not offset:
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)

@@ -1,4 +1,4 @@
-"""The record of what has been done to lazy tensors: ATen ops, views and writes among them.
+"""The record of what has been done to lazy tensors: ops, views and writes among them.
 
 Running its entries in order on real tensors gives what eager mode would have. It knows nothing of
 autograd, whose backward is just more ops. An entry refers only to earlier ones, so whatever no
@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import types
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -22,11 +23,13 @@ from fxgraft_lazy.layouts import Layout
 SHRINK = 8
 """A result this many times smaller than what it was made from is a summary, and cheap to store."""
 
+_CONSTANTS = (bool, int, float, str, types.NoneType)
+_TORCH_CONSTANTS = (torch.dtype, torch.device, torch.layout, torch.memory_format)
 _serials = itertools.count()
 
 
 class Unrecordable(Exception):
-    """The op must run now."""
+    """The op must run now. Its text, if it has one, tells the user why."""
 
 
 @dataclass(eq=False)
@@ -37,6 +40,8 @@ class Head:
     """The class of its lazy tensors."""
     options: Mapping[str, Any]
     """Those of the compile that it was taken from."""
+    rules: Any
+    """The ``Rules`` of that compile's plugins."""
     shape: tuple[int, ...]
     itemsize: int
     rank: int
@@ -91,8 +96,8 @@ class Entry:
     after: Sequence[Entry] = ()
     """The last writes to the memory of its inputs."""
     snapshot: Snapshot | None = None
-    picked: list[tuple[torch.Tensor, weakref.ref[Entry]]] = field(default_factory=list)
-    """Rows of its result that have been recorded by themselves, each with their numbers."""
+    picked: list[tuple[int, torch.Tensor, weakref.ref[Entry]]] = field(default_factory=list)
+    """Rows that have been recorded by themselves, each with their result's index and numbers."""
 
     def __post_init__(self) -> None:
         self.serial = next(_serials)
@@ -140,7 +145,13 @@ def needed(last: Iterable[Entry]) -> list[Entry]:
     return sorted(closure(last, lambda entry: entry.sources), key=lambda entry: entry.serial)
 
 
-def replaced(kind: type, replace: Callable[[Any], Any], nested: Any) -> Any:
+def is_constant(arguments: Any, tensors: Any) -> bool:
+    """Whether source code can spell these arguments, but for those of the type ``tensors``."""
+    kinds = (*_CONSTANTS, *_TORCH_CONSTANTS, tensors)
+    return all(isinstance(item, kinds) for item in instances(object, arguments))
+
+
+def replaced(kind: Any, replace: Callable[[Any], Any], nested: Any) -> Any:
     """A call's arguments, with each item of this type replaced."""
     if isinstance(nested, kind):
         return replace(nested)
@@ -153,14 +164,14 @@ def replaced(kind: type, replace: Callable[[Any], Any], nested: Any) -> Any:
     return nested
 
 
-def instances(kind: type, nested: Any) -> list[Any]:
+def instances(kind: Any, nested: Any) -> list[Any]:
     """Each distinct item of this type among a call's arguments or results."""
     found: dict[int, Any] = {}
     _collect(kind, nested, found)
     return list(found.values())
 
 
-def _collect(kind: type, nested: Any, found: dict[int, Any]) -> None:
+def _collect(kind: Any, nested: Any, found: dict[int, Any]) -> None:
     if isinstance(nested, (list, tuple, dict)):
         for item in nested.values() if isinstance(nested, dict) else nested:
             _collect(kind, item, found)

@@ -1,4 +1,4 @@
-"""Records an ATen op on lazy tensors, and gives out tensors for its results."""
+"""Records an op on lazy tensors, and gives out tensors for its results."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
+from fxgraft.graph import is_custom_op
 from fxgraft_lazy import internals, rows, tracing
 from fxgraft_lazy.handles import Handle, bare, heads_of, is_real, memory_of, new_handle, pending
 from fxgraft_lazy.layouts import is_contiguous
-from fxgraft_lazy.record import Head, Unrecordable, Value, instances, is_small, replaced
+from fxgraft_lazy.record import Head, Unrecordable, Value, instances, is_small, largest, replaced
 from fxgraft_lazy.results import unread
 from fxgraft_lazy.writes import write
 
@@ -36,7 +37,9 @@ def record(
     heads |= heads_of(lazy)
     real = [t for t in instances(torch.Tensor, (args, kwargs)) if not memory_of(t)]
     changed = tracing.written(op, args, kwargs)
-    if not (tracing.can_wait(op) and all(map(is_real, real)) and all(map(memory_of, changed))):
+    if is_custom_op(op):
+        check_rule(op, args, kwargs)
+    elif not (tracing.can_wait(op) and all(map(is_real, real)) and all(map(memory_of, changed))):
         raise Unrecordable
     is_heavy = any(memory.last.is_heavy for memory in memories.values())
     if not is_heavy and any(_is_large(tensor, heads) for tensor in real):
@@ -68,6 +71,15 @@ def record(
         return new_handle(value)
 
     return replaced(Value, handle_of, result)
+
+
+def check_rule(op: internals.Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """Raises Unrecordable unless a plugin lets this call of a custom op run on slices of rows."""
+    head = largest(heads_of(pending((args, kwargs))))
+    if not all(memory_of(t) or is_real(t) for t in instances(torch.Tensor, (args, kwargs))):
+        raise Unrecordable("one of its operands is not a plain, dense tensor")
+    args, kwargs = replaced(Handle, lambda h: h._value if memory_of(h) else h, (args, kwargs))
+    head.rules.rows(op, args, kwargs, head.shape[-1])
 
 
 def _view(source: Any, value: Value) -> Handle:

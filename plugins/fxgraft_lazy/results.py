@@ -28,8 +28,8 @@ unread = _Unread()
 """The heads that may have small results pending. Each holds a copy of the weights until then."""
 
 
-def compute(handles: Iterable[Handle], use: str) -> None:
-    """Give these tensors their values. ``use`` names what needs them."""
+def compute(handles: Iterable[Handle], use: str, why: str = "") -> None:
+    """Give these tensors their values. ``use`` names what needs them, and ``why`` its reason."""
     with lock:
         # The largest first. If that stores everything, the small ones need no pass of their own.
         for handle in sorted(handles, key=_size, reverse=True):
@@ -40,7 +40,7 @@ def compute(handles: Iterable[Handle], use: str) -> None:
             elif memory.is_awaited or is_small(memory.base.layout, memory.heads):
                 _run_pass([memory, *filter(_is_due, _heavy(memory.heads))])
             else:
-                store(memory.heads, use)
+                store(memory.heads, use, why)
 
 
 def _size(handle: Handle) -> int:
@@ -87,22 +87,23 @@ def _run_pass(memories: Sequence[Memory]) -> None:
         _fill(memories, tensors, entries)
 
 
-def store(heads: frozenset[Head], use: str) -> None:
+def store(heads: frozenset[Head], use: str, why: str = "") -> None:
     """Compute whatever descends from these heads as eager mode does, and say so."""
     found = closure(heads, lambda head: (h for memory in head.pending for h in memory.heads))
     _replay(_in_order(memory for head in found for memory in head.pending), is_last=True)
     for head in found:
         head.is_stored = True
-    report_whole(largest(heads), use)
+    report_whole(largest(heads), use, why)
 
 
-def report_whole(head: Head, use: str) -> None:
+def report_whole(head: Head, use: str, why: str = "") -> None:
     frames = (
         f for f in reversed(traceback.extract_stack()) if not f.filename.startswith(_NOT_THE_USERS)
     )
     source = next((f"{frame.filename}:{frame.lineno}" for frame in frames), "")
     shape, size = list(head.shape), head.nbytes
     message = f"computed the logits {shape} of {size / 2**20:.1f} MiB whole, for {use}"
+    message += f": {why}" if why else ""
     data = {"op": use, "bytes": size}
     fxgraft.Remark("lazy", "declined", message, source, stage="run", data=data).publish()
 

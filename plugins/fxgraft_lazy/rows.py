@@ -16,11 +16,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fxgraft.graph import is_custom_op
 from fxgraft_lazy import internals
 from fxgraft_lazy.handles import bare, memory_of, pending
 from fxgraft_lazy.layouts import Layout
-from fxgraft_lazy.record import Entry, Unrecordable, Value, replaced
-from fxgraft_lazy.tracing import call, named, snapshot
+from fxgraft_lazy.record import Entry, Unrecordable, Value, largest, replaced
+from fxgraft_lazy.tracing import call, named, snapshot, trace
 
 aten = torch.ops.aten
 _COPIES = {aten.clone, aten._to_copy}
@@ -76,10 +77,10 @@ def _rows(value: Value, ids: torch.Tensor) -> Value:
     with internals.plain_torch():
         ids = places[ids]
         # The backward asks for the forward's rows again, and must not repeat their matmul.
-        for known, reference in maker.picked:
-            if (entry := reference()) and torch.equal(known, ids):
+        for index, known, reference in maker.picked:
+            if index == value.base.index and (entry := reference()) and torch.equal(known, ids):
                 return Value(entry)
-    if maker.after or len(maker.results) > 1:
+    if maker.after:
         raise Unrecordable
     if maker.op in (aten.mm.default, aten.addmm.default):
         *bias, hidden, weight = maker.args
@@ -87,14 +88,18 @@ def _rows(value: Value, ids: torch.Tensor) -> Value:
             raise Unrecordable
         rows = call(maker.op, *bias, _select(hidden, 0, ids), weight, **maker.kwargs)
     else:
-        rows = _on_rows(maker, ids, {})
-    maker.picked[:] = [*(p for p in maker.picked if p[1]()), (ids, weakref.ref(rows.entry))]
+        rows = _on_rows(value.base, ids, {})
+    alive = (known for known in maker.picked if known[-1]())
+    maker.picked[:] = [*alive, (value.base.index, ids, weakref.ref(rows.entry))]
     return rows
 
 
-def _on_rows(entry: Entry, ids: torch.Tensor, given: dict[Value, Value]) -> Value:
+def _on_rows(result: Value, ids: torch.Tensor, given: dict[Value, Value]) -> Value:
     """Repeat an op that keeps rows apart, on some rows. ``given`` has those of some inputs."""
-    shape, arguments = entry.results[0].layout.shape, _row_wise_arguments(entry)
+    entry = result.entry
+    if is_custom_op(entry.op):
+        return _custom_on_rows(result, ids, given)
+    shape, arguments = result.layout.shape, _row_wise_arguments(entry)
 
     def operand(value: Value) -> Value:
         if value in given:
@@ -108,8 +113,46 @@ def _on_rows(entry: Entry, ids: torch.Tensor, given: dict[Value, Value]) -> Valu
     return call(entry.op, **replaced(Value, operand, arguments))
 
 
+def _custom_on_rows(result: Value, ids: torch.Tensor, given: dict[Value, Value]) -> Value:
+    """Its operands keep their ranks, with all the rows in the last dimension that held any."""
+    entry, (*leading, width) = result.entry, result.layout.shape
+    dims = [dim for dim, size in enumerate(leading) if size > 1]
+    head = largest(entry.heads)
+    answers = head.rules.rows(entry.op, entry.args, entry.kwargs, head.shape[-1])
+    if len(answers) != len(dims) or "size" in named(entry.op, entry.args, entry.kwargs):
+        raise Unrecordable
+    for dim, answer in zip(dims, answers):
+        is_alike = answer.operands == dict.fromkeys(answers[0].operands, dim)
+        if not is_alike or answer.results[result.index : result.index + 1] != (dim,):
+            raise Unrecordable
+    few = [len(ids) if dim == dims[-1] else 1 for dim in range(len(leading))]
+
+    def operand(position: int, value: Value) -> Value:
+        rest = value.layout.shape[len(leading) :]
+        if position not in answers[0].operands:
+            if value.entry.is_heavy or value in given:
+                raise Unrecordable
+            return value
+        if list(value.layout.shape[: len(leading)]) != leading:
+            raise Unrecordable
+        if not value.entry.is_heavy and value not in given:
+            rows = _select(_reshaped(value, [math.prod(leading), *rest]), 0, ids)
+        elif len(rest) == 1:
+            rows = given.get(value) or _rows(value, ids)
+        else:
+            raise Unrecordable
+        return _reshaped(rows, [*few, *rest])
+
+    operands = {value: operand(position, value) for position, value in enumerate(entry.inputs)}
+    args, kwargs = replaced(Value, operands.__getitem__, (entry.args, entry.kwargs))
+    rows = Value(trace(entry.op, args, kwargs)[0], result.index)
+    if rows.layout.shape != (*few, width) or not rows.layout.is_contiguous:
+        raise Unrecordable
+    return call(aten.view.default, rows, [len(ids), width])
+
+
 def _row_wise_arguments(entry: Entry) -> dict[str, Any]:
-    if entry.op is None:
+    if entry.op is None or len(entry.results) > 1:
         raise Unrecordable
     packet, arguments = entry.op.overloadpacket, named(entry.op, entry.args, entry.kwargs)
     if packet in _SOFTMAXES | _SOFTMAX_GRADIENTS:
@@ -151,6 +194,8 @@ def _parts_of_result(entry: Entry, known: dict[Value, _Parts]) -> _Parts:
     packet, first, result = entry.op.overloadpacket, entry.args[0], entry.results[0].layout
     if packet in (aten.index_put, aten.index_add):
         return _Parts([_spread(entry)], None)
+    if is_custom_op(entry.op) and not entry.after:
+        return _custom_parts(entry, known)
     if entry.after or not isinstance(first, Value):
         raise Unrecordable
     if packet is aten.add and not entry.kwargs and len(entry.inputs) == 2:
@@ -173,8 +218,23 @@ def _parts_of_result(entry: Entry, known: dict[Value, _Parts]) -> _Parts:
             places = _SLICES[packet](numbers, dim % result.rank, *bounds).flatten()
             spread = [(places[ids], rows) for ids, rows in spread]
     else:
-        spread = [(ids, _on_rows(entry, ids, {first: rows})) for ids, rows in spread]
+        spread = [(ids, _on_rows(Value(entry), ids, {first: rows})) for ids, rows in spread]
     return _Parts(spread, rest and call(entry.op, rest, *entry.args[1:], **entry.kwargs))
+
+
+def _custom_parts(entry: Entry, known: dict[Value, _Parts]) -> _Parts:
+    """``propagate_scale`` shows that rows of zeros stay zero, but not that the op is additive."""
+    gradient = next((value for value in entry.inputs if _parts(value, known).spread), None)
+    if gradient is None:
+        raise Unrecordable
+    [(ids, rows), *others], rest = _parts(gradient, known)
+    with internals.plain_torch():
+        is_sum = others or rest or len(ids.unique()) < len(ids)
+    if is_sum or not largest(entry.heads).rules.scales(
+        entry.op, entry.args, entry.kwargs, gradient
+    ):
+        raise Unrecordable
+    return _Parts([(ids, _on_rows(Value(entry), ids, {gradient: rows}))], None)
 
 
 def _spread(entry: Entry) -> tuple[torch.Tensor, Value]:

@@ -14,8 +14,9 @@ from typing import Any
 
 import torch
 
+from fxgraft.graph import is_custom_op
 from fxgraft_lazy import internals
-from fxgraft_lazy.record import Entry, Value
+from fxgraft_lazy.record import Entry, Value, instances
 from fxgraft_lazy.tracing import named
 
 aten = torch.ops.aten
@@ -90,11 +91,14 @@ class Source:
         names = ", ".join(map(self._name, entry.outputs))
         returns = internals.schema(op).returns
         is_list = isinstance(returns[0].type, torch.ListType) or len(returns) > 1
-        statement = f"{f'[{names}]' if is_list else names} = {op}({', '.join(listed)}){cast}"
+        function = f"torch.ops.{op}" if is_custom_op(op) else op
+        statement = f"{f'[{names}]' if is_list else names} = {function}({', '.join(listed)}){cast}"
         # A pass that splits the rows must know which matmuls are the backward's.
         return "with annotate({'phase': 'backward'}): " * entry.is_backward + statement
 
     def _argument(self, entry: Entry, name: str, item: Any) -> str:
+        if instances((Value, float), item):  # a custom op may give any name to any argument
+            return self._text(item)
         if name in _FIXED:
             return repr(item)
         if name not in _SIZES or not isinstance(item, (list, tuple)):
@@ -137,6 +141,8 @@ def _holder(entry: Entry, number: float) -> torch.Tensor | None:
 @functools.cache
 def _taking_a_tensor(op: internals.Op, name: str) -> Any:
     """The overload that is like ``op`` and takes a tensor as this argument, if there is one."""
+    if is_custom_op(op):
+        return None  # nothing says that its overloads compute the same
 
     def signature(overload: internals.Op) -> list[tuple[str, str]]:
         return [(a.name, str(a.type)) for a in internals.schema(overload).arguments]

@@ -15,11 +15,13 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from fxgraft.graph import is_custom_op
 from fxgraft_lazy import calls, capture, history, internals, raw, tracing
 from fxgraft_lazy.handles import Handle, bare, heads_of, is_real, lock, pending, plain
 from fxgraft_lazy.record import Head, Unrecordable, instances, is_small, replaced
-from fxgraft_lazy.recording import record
+from fxgraft_lazy.recording import check_rule, record
 from fxgraft_lazy.results import compute, compute_unread, report_whole
+from fxgraft_lazy.rules import Rules
 
 aten = torch.ops.aten
 _NO_MEMORY = re.compile("access data pointer|data is not allocated")
@@ -71,6 +73,7 @@ raw.install(LazyTensor)
 @torch.compiler.disable
 def start(
     options: Mapping[str, Any],
+    rules: Rules,
     shape: Sequence[int],
     matmul: Any,
     args: Sequence[Any],
@@ -81,7 +84,7 @@ def start(
     dtype, device = operands[0].dtype, operands[0].device.type
     if torch.is_autocast_enabled(device) and dtype == torch.float32:
         dtype = torch.get_autocast_dtype(device)
-    head = Head(LazyTensor, options, tuple(shape), dtype.itemsize, internals.next_rank())
+    head = Head(LazyTensor, options, rules, tuple(shape), dtype.itemsize, internals.next_rank())
     if obstacle := _obstacle(operands):
         report_whole(head, obstacle)
         return matmul(*args, **kwargs)
@@ -189,7 +192,11 @@ def _lifted_operands(
     if not wanted or calls.is_setter(func):
         return {}
     try:
-        tracing.check_room(heads, wanted := calls.only_read(func, args, kwargs, wanted))
+        if custom := calls.custom_call(func, args, kwargs):
+            check_rule(*custom)  # which it passes only if it just reads its operands
+        else:
+            wanted = calls.only_read(func, args, kwargs, wanted)
+        tracing.check_room(heads, wanted)
     except Unrecordable:
         return {}
     return {id(tensor): history.lifted(tensor, heads) for tensor in wanted}
@@ -213,10 +220,15 @@ def _dispatch(op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
                 return op(*replaced(Handle, _stand_in, args), **kwargs)
             if op is aten.index.Tensor:  # a mask decides the result's size
                 compute([m for m in pending(args[1]) if m.dtype == torch.bool], "a mask")
+            why = ""
             if pending(lazy) and _may_wait(op, node):
-                with lock, contextlib.suppress(Unrecordable):
-                    return record(op, args, kwargs, is_backward)
-            compute(lazy, _call.name or (str(op) if node is None else node.name()))
+                try:
+                    with lock:
+                        return record(op, args, kwargs, is_backward)
+                except Unrecordable as error:
+                    why = str(error)
+            use = _call.name or (str(op) if node is None else node.name())
+            compute(lazy, use, why and f"{op} cannot wait, because {why}")
         return _run(op, args, kwargs)
 
 
@@ -233,6 +245,8 @@ def _may_wait(op: Any, node: internals.Node | None) -> bool:
 
 def _reads_no_value(op: Any, args: Sequence[Any], lazy: Sequence[Handle]) -> bool:
     """A wide tensor like the logits stays lazy. One like a loss is the seed of its backward."""
+    if is_custom_op(op):
+        return False
     name = internals.name_of_op(op)
     if name.endswith("_like") and len(lazy) == 1 and lazy[0] is args[0]:
         return args[0].is_contiguous() and not (args[0]._value.is_wide and tracing.can_wait(op))

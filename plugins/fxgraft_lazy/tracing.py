@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import types
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -19,13 +18,12 @@ from fxgraft_lazy.record import (
     Unrecordable,
     Value,
     instances,
+    is_constant,
     largest,
     replaced,
 )
 
 aten = torch.ops.aten
-_CONSTANTS = (bool, int, float, str, types.NoneType, Value)
-_CONSTANTS += (torch.dtype, torch.device, torch.layout, torch.memory_format)  # type: ignore[assignment]
 _PRODUCTS = {aten.mm, aten.addmm, aten.bmm}
 _CANNOT_WAIT = {torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view}
 # A record that goes on from step to step, as a running average of logits would, must end somewhere.
@@ -54,7 +52,7 @@ def check_room(heads: frozenset[Head], tensors: Sequence[torch.Tensor]) -> None:
 
 
 def can_wait(op: internals.Op) -> bool:
-    """Whether running it later, or twice, or not at all, makes no difference to anything else."""
+    """Whether it is an ATen op that may as well run later, or twice, or not at all."""
     if op.namespace != "aten" or not _CANNOT_WAIT.isdisjoint(op.tags):
         return False
     # Batch norms update their statistics and do not say so. An ``out`` may be resized.
@@ -88,7 +86,7 @@ def trace(
     is_backward: bool = False,
 ) -> tuple[Entry, Any]:
     """Returns the entry, and what the op returns, with values for tensors. Raises Unrecordable."""
-    if not all(isinstance(item, _CONSTANTS) for item in instances(object, (args, kwargs))):
+    if not is_constant((args, kwargs), Value):
         raise Unrecordable
     inputs = instances(Value, (args, kwargs))
     sources = [*(value.entry for value in inputs), *after]

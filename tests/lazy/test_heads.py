@@ -38,6 +38,8 @@ HEADS = {
     "an adapter": lambda x, w: (F.linear(x, w) + F.linear(x[..., :2], w[:, 2:]),),
     "two parts": lambda x, w: (torch.cat([F.linear(x, w), F.linear(x, 2 * w)], -1),),
     "views": twice,
+    "one of several results": lambda x, w: (F.linear(x, w).sort(-1).values,),
+    "several views": lambda x, w: ((z := F.linear(x, w)), *z.split(V // 2, -1)),
     "autocast": in_autocast,
     "no_grad": without_grad,
 }

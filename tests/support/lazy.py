@@ -7,15 +7,17 @@ import torch.nn.functional as F
 
 import fxgraft
 from fxgraft_lazy.handles import memory_of
+from fxgraft_lazy.rules import Rules
 from fxgraft_lazy.tensor import start
 
 B, T, D, V = 3, 8, 4, 96
 OPTIONS = {"lazy.min_bytes": 5 * V * 4, "on_error": "raise", "chunking.chunk_bytes": 5 * V * 4}
+NO_RULES = Rules(lambda hook, **arguments: None)
 
 
 def lazy_linear(x, w):
     options = {"on_error": "raise", "chunking.chunk_bytes": 5 * V * 4}
-    return start(options, (*x.shape[:-1], len(w)), F.linear, (x, w), {})
+    return start(options, NO_RULES, (*x.shape[:-1], len(w)), F.linear, (x, w), {})
 
 
 def operands(seed=0):
