@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
+from fxgraft.graph import is_custom_op
 from fxgraft_lazy import internals
 from fxgraft_lazy.record import instances, replaced
+from fxgraft_lazy.tracing import named
 
 
 def _names(text: str) -> frozenset[str]:
@@ -45,6 +47,22 @@ def is_setter(function: Callable[..., Any]) -> bool:
     return getattr(function, "__name__", "") == "__set__"
 
 
+def custom_call(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[internals.Op, list[Any], dict[str, Any]] | None:
+    """If this calls a custom op, the call as it will arrive below autograd."""
+    op = internals.sole_overload(function)
+    if op is None or not is_custom_op(op):
+        return None
+    given = named(op, args, kwargs)
+    positional = [
+        argument for argument in internals.schema(op).arguments if not argument.kwarg_only
+    ]
+    while positional and positional[-1].name not in given:
+        positional.pop()
+    return op, [given.pop(a.name, a.default_value) for a in positional], given
+
+
 def only_read(
     function: Callable[..., Any],
     args: Sequence[Any],
@@ -52,7 +70,7 @@ def only_read(
     tensors: Sequence[torch.Tensor],
 ) -> list[torch.Tensor]:
     """Those of ``tensors`` for which a copy would do: the call neither changes nor returns them."""
-    if not _is_torchs_own(function):
+    if not internals.only_calls_ops(function):  # or a trial could leave a trace
         return []
     twins = {}
     try:
@@ -74,13 +92,3 @@ def only_read(
         for tensor, twin in ((tensor, twins[id(tensor)]) for tensor in tensors)
         if not internals.was_written(twin) and internals.address(twin) not in returned
     ]
-
-
-_TORCH_MODULES = {None, "torch", "torch._tensor", "torch.functional", "torch.nn.functional"}
-_TORCH_MODULES |= {f"torch._C._{name}" for name in ("nn", "linalg", "special", "fft")}
-_TORCH_MODULES |= {"torch._ops.aten"}
-
-
-def _is_torchs_own(function: Callable[..., Any]) -> bool:
-    """Those do nothing but call ops, so a trial leaves no trace."""
-    return getattr(function, "__module__", None) in _TORCH_MODULES
