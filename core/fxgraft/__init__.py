@@ -3,7 +3,7 @@
 Importing this package discovers nothing, patches nothing and does not load Inductor.
 """
 
-from fxgraft.answers import Offer, Outputs, Pass, Refuse, Scale, Split
+from fxgraft.answers import Budget, Offer, Outputs, Pass, Refuse, Scale, Split
 from fxgraft.anywhere import inductor_config, transform
 from fxgraft.context import Answer, Context
 from fxgraft.errors import CompileError, FxgraftError, OptionError, PluginError, PluginWarning
@@ -25,6 +25,7 @@ from fxgraft.values import Bytes
 __all__ = [
     "Answer",
     "Arg",
+    "Budget",
     "Bytes",
     "CallFunction",
     "CompileError",

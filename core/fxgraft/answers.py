@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any, Literal, get_args
 
 from torch.fx import GraphModule, Node
@@ -90,7 +92,8 @@ class Offer:
     - "tile": ``values`` never exist whole, and the backward computes their parts again. What makes
       and reads them then takes ``scratch`` bytes.
 
-    A value is in one "compress" or "tile" offer of a plan at most.
+    A value is in one "compress" or "tile" offer of a plan at most. An offer with a ``tolerance`` is
+    lossy, and ``verify`` allows it that mean relative error.
     """
 
     kind: OfferKind
@@ -99,6 +102,7 @@ class Offer:
     seconds: float
     apply: Callable[[], object]
     scratch: int = 0
+    tolerance: float | None = None
 
     def __post_init__(self) -> None:
         if self.kind not in get_args(OfferKind):
@@ -107,8 +111,30 @@ class Offer:
             )
         if not (isinstance(self.values, Sequence) and self.values and callable(self.apply)):
             raise PluginError("an Offer takes a list of nodes, and a function that applies it")
-        if not all(figure >= 0 for figure in (self.frees, self.seconds, self.scratch)):
+        figures = (self.frees, self.seconds, self.scratch)
+        if not all(
+            isinstance(figure, Real) and 0 <= float(figure) < math.inf for figure in figures
+        ):
             raise PluginError("an Offer's bytes and seconds must be numbers, and not negative")
+        check_traits("joint", self.tolerance, False)
+        object.__setattr__(self, "frees", int(self.frees))
+        object.__setattr__(self, "scratch", int(self.scratch))
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The most that a step may allocate: some ``bytes``, or a ``share`` of Inductor's peak.
+
+    With neither, it asks for the smallest plan.
+    """
+
+    bytes: int | None = None
+    share: float | None = None
+
+    def __post_init__(self) -> None:
+        given = [figure for figure in (self.bytes, self.share) if figure is not None]
+        if len(given) > 1 or not all(isinstance(f, Real) and 0 < f < math.inf for f in given):
+            raise PluginError("a Budget takes either bytes or a share, above zero")
 
 
 @dataclass(frozen=True)

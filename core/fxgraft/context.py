@@ -40,6 +40,19 @@ class Context(abc.ABC):
         "enable" names every optional plugin that is on.
         """
 
+    @property
+    @abc.abstractmethod
+    def is_planned(self) -> bool:
+        """Whether a memory budget has this graph planned, so that ``memory_offers`` is asked."""
+
+    @abc.abstractmethod
+    def memory_room(self) -> int | None:
+        """The bytes that a pass may add to the peak and stay within the budget; None with none."""
+
+    @abc.abstractmethod
+    def is_answered(self, hook: str) -> bool:
+        """Whether any plugin of this compile implements ``hook``."""
+
     @abc.abstractmethod
     def module_path(self, node: Node) -> str:
         """The innermost module that made ``node``, named as in ``named_modules()``.

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from torch.fx import GraphModule, Node
     from torch.utils.checkpoint import CheckpointPolicy
 
-    from fxgraft.answers import Offer, Outputs, Pass, Refuse, Scale, Split
+    from fxgraft.answers import Budget, Offer, Outputs, Pass, Refuse, Scale, Split
     from fxgraft.context import Context
     from fxgraft.patterns import Lowering, PatternSet, Replacement
     from fxgraft.regions import Region
@@ -108,11 +108,20 @@ def checkpoint_policy(
     """
 
 
+@hookspec(firstresult=True)
+def memory_budget(options: Any) -> Budget | None:
+    """How much memory may a step take? First answer.
+
+    Asked once for each captured graph, on cache hits too. With an answer, the host collects
+    ``memory_offers``, takes the fastest set that fits, and checks the code that it gives.
+    """
+
+
 @hookspec
 def memory_offers(gm: GraphModule, saved: Sequence[Node], ctx: Context) -> Sequence[Offer] | None:
     """How could this graph take less memory, and at what cost? Every plugin is asked.
 
-    Asked at the joint stage if a memory budget is set, and again after offers have edited the
+    Asked at the joint stage if a memory budget needs a plan, and again after offers have edited the
     graph. ``saved`` are the values that the backward would keep. Leave the graph as it is: an
     offer's ``apply`` edits it.
     """

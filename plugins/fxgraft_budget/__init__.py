@@ -1,18 +1,16 @@
-"""The optional ``budget`` built-in: fits a step into a given peak of memory.
-
-It collects offers by the hook ``memory_offers``, takes the fastest set that fits, and holds
-Inductor to the order in which it planned.
-"""
+"""The optional ``budget`` built-in: sets the memory budget that the host plans each graph for."""
 
 from __future__ import annotations
 
+import logging
+
 import fxgraft
-from fxgraft_budget import remarks
 from fxgraft_budget.options import Options
-from fxgraft_budget.passes import choose_edits, choose_recomputation
-from fxgraft_budget.pins import pin, put_in_order
 
 __all__: list[str] = []
+
+_warned: dict[str, int] = {}
+"""The most that a plan has needed, by the line that holds the most at its peak."""
 
 
 @fxgraft.hookimpl
@@ -21,22 +19,15 @@ def plugin_options() -> type:
 
 
 @fxgraft.hookimpl
-def graph_passes() -> list[fxgraft.Pass]:
-    return [
-        # A loss may have to be tiled in another way than chunking would by itself.
-        fxgraft.Pass("budget_edits", choose_edits, stage="joint", before=("chunking",)),
-        fxgraft.Pass(
-            "budget_plan",
-            choose_recomputation,
-            stage="joint",
-            before=("rematerialize",),
-            after=("budget_edits", "chunking"),
-        ),
-        fxgraft.Pass("budget_order", put_in_order, after=("match_pattern", "remat_order")),
-        fxgraft.Pass("budget_pins", pin, stage="schedule", after=("overlap", "remat_pins")),
-    ]
+def memory_budget(options: Options) -> fxgraft.Budget:
+    if isinstance(options.peak, str):
+        return fxgraft.Budget(share=options.share or None)
+    return fxgraft.Budget(bytes=int(options.peak))
 
 
 @fxgraft.hookimpl
 def observe_remark(remark: fxgraft.Remark) -> None:
-    remarks.log_once(remark)
+    """A budget that cannot be met gets a warning, and another only if a call needs more."""
+    if remark.data.get("needed_bytes", 0) > _warned.get(remark.source, 0):
+        _warned[remark.source] = remark.data["needed_bytes"]
+        logging.getLogger("fxgraft").warning("fxgraft: budget.peak: %s", remark.message)

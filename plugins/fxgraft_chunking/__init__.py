@@ -25,7 +25,11 @@ def plugin_options() -> type:
 
 @fxgraft.hookimpl
 def graph_passes() -> list[fxgraft.Pass]:
-    return [fxgraft.Pass("chunking", _run_pass, stage="joint", before=("rematerialize",))]
+    return [
+        fxgraft.Pass(
+            "chunking", _run_pass, "joint", before=["memory_offers"], after=["checkpoint_policy"]
+        )
+    ]
 
 
 def _run_pass(gm: GraphModule, ctx: fxgraft.Context) -> bool | fxgraft.Refuse:

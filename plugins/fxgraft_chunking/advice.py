@@ -14,7 +14,8 @@ _has_spoken = False
 
 
 def _is_wanted(ctx: fxgraft.Context) -> bool:
-    return ctx.options.advice and "lazy" not in ctx.compile_options["enable"]
+    """Not if a plugin is there to keep logits out of a graph's outputs."""
+    return ctx.options.advice and not ctx.is_answered("replace_outputs")
 
 
 def is_due(ctx: fxgraft.Context) -> bool:

@@ -8,11 +8,12 @@ from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 import fxgraft
-from fxgraft.graph import BadGraph, is_tensor, saved_share, shape, value
-from fxgraft_chunking import advice, estimates, remarks
+from fxgraft.graph import BadGraph, is_tensor, shape, timeline, value
+from fxgraft.inductor.partitioner import activation_budget
+from fxgraft_chunking import advice, remarks
 from fxgraft_chunking.declined import Declined
 from fxgraft_chunking.emit.picks import list_masked_rows
-from fxgraft_chunking.emit.slices import slice_before_matmul
+from fxgraft_chunking.emit.slices import is_read_in_part, slice_before_matmul
 from fxgraft_chunking.emit.splice import Splicer
 from fxgraft_chunking.fitting import Fit, fit
 from fxgraft_chunking.plan.planner import Planner
@@ -32,12 +33,11 @@ def chunk_losses(gm: GraphModule, ctx: fxgraft.Context) -> bool | fxgraft.Refuse
     if not large:
         _report_split_losses(gm, ctx, {})
         return False
-    before, is_edited = estimates.peak(list(graph.nodes)), False
+    is_edited = False
     for seed in large:
-        if sliced := slice_before_matmul(seed):
-            after, is_edited = estimates.peak(list(graph.nodes)), True
-            remarks.sliced(ctx, seed, sliced, before - after)
-            before = after
+        if is_read_in_part(seed):
+            before, sliced, is_edited = timeline(graph).peak(), slice_before_matmul(seed), True
+            remarks.sliced(ctx, seed, sliced, before - timeline(graph).peak())
         else:
             is_edited |= ends_in_loss(seed, not is_joint) and list_masked_rows(seed)
     if is_edited:
@@ -45,9 +45,10 @@ def chunk_losses(gm: GraphModule, ctx: fxgraft.Context) -> bool | fxgraft.Refuse
     seeds = [seed for seed in large if ends_in_loss(seed, is_whole_step=not is_joint)]
     returned = {seed: returned_bytes(seed) for seed in large}
     _report_split_losses(gm, ctx, returned)
-    if not seeds:
+    if not seeds or ctx.is_planned:  # a plan takes one of the offers for each loss instead
         return is_edited
 
+    before = timeline(graph).peak()
     planner, splicer = Planner(graph, ctx, ctx.options), Splicer(graph)
     fits: list[Fit] = []
     refusals: list[Declined] = []
@@ -62,7 +63,7 @@ def chunk_losses(gm: GraphModule, ctx: fxgraft.Context) -> bool | fxgraft.Refuse
         except BadGraph as error:
             refusals.append(Declined(str(error), seed))
         else:
-            if is_joint and 0 < saved_share(graph) < 1:
+            if is_joint and 0 < activation_budget(graph) < 1:
                 _keep_results(found)
             splicer.splice(found.plan.excerpt, found.written.calls)
             fits.append(found)
@@ -95,7 +96,7 @@ def report(
     tangents = [node for node in gm.graph.find_nodes(op="placeholder") if node.name in spared]
     for tangent in tangents:
         ctx.expect_zero_gradient(tangent)
-    total = before - estimates.peak(list(gm.graph.nodes), tangents)
+    total = before - timeline(gm.graph, spared=tangents).peak()
     weights = [max(1, found.saving) for found in fits]
     for found, weight in zip(fits, weights):
         remarks.chunked(ctx, found, total * weight // sum(weights), returned[found.plan.seed])

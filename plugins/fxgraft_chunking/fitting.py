@@ -7,14 +7,25 @@ several forwards may run before one backward.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 import fxgraft
-from fxgraft.graph import guess_size, is_backward, numel, size_hint, size_key, value, views_of
-from fxgraft_chunking import estimates
+from fxgraft.graph import (
+    guess_size,
+    is_backward,
+    numel,
+    shape,
+    size_hint,
+    size_key,
+    timeline,
+    value,
+    views_of,
+)
 from fxgraft_chunking.declined import Declined, as_text
 from fxgraft_chunking.emit.loops import Written, write_loops
 from fxgraft_chunking.plan.excerpt import Excerpt
@@ -38,23 +49,24 @@ class Fit:
         self.plan, self.written = plan, written
         self.spared = plan.deferral.zeros if plan.deferral else []
         """The tangents whose zeros take no memory."""
-        self._before, self._after = unchunked.live_nodes(), plan.excerpt.live_nodes()
+        self._before, self._nodes = timeline(unchunked.live_nodes()), plan.excerpt.live_nodes()
         self.saving = 0
+        self.set_chunk_rows(plan.chunk_rows)
+
+    def set_chunk_rows(self, chunk_rows: int) -> None:
+        set_chunk_rows(self.plan, self.written, chunk_rows)
+        self._after = timeline(self._nodes, spared=self.spared)
 
     def peaks(self, rows: int | None = None) -> tuple[int, int]:
         """Unchunked and chunked."""
-        size = self._sizer(rows)
-        chunk_rows = max(1, min(size(self.plan.chunk_rows), size(self.plan.region.rows)))
-        for call, scratch in self.written.loops.items():
-            call.meta["scratch_bytes"] = scratch.bytes(chunk_rows)
-        after = estimates.peak(self._after, self.spared, size) + self.copied_bytes(size)
-        return estimates.peak(self._before, (), size), after
+        at = self._sizes(rows)
+        return self._before.peak(at), self._after.peak(at) + self.copied_bytes(rows)
 
-    def copied_bytes(self, size: estimates.Sizer = guess_size) -> int:
+    def copied_bytes(self, rows: int | None = None) -> int:
         """Of the inputs that only a loop reads again in the backward, as a teacher's weights."""
         late = {call for call in self.written.calls if is_backward(call)}
         return sum(
-            size(value(node).numel()) * value(node).element_size()
+            self._size(value(node).numel(), rows) * value(node).element_size()
             for node in self.plan.excerpt.exposed
             if any(not late.isdisjoint(view.users) for view in views_of(node))
         )
@@ -64,14 +76,13 @@ class Fit:
         before, after = self.peaks(rows)
         if after > before * _NOISE:
             return f"chunks and gradients would take {as_text(after)}, against {as_text(before)}"
-        size = self._sizer(rows)
-        held = self.copied_bytes(size) + sum(
-            size(result.numel()) * result.element_size()
+        held = self.copied_bytes(rows) + sum(
+            self._size(result.numel(), rows) * result.element_size()
             for call in self.written.loops
             for spec, result in zip(loads(str(call.args[0])).results, value(call))
             if spec.for_backward and spec.join != "rows"
         )
-        if held and held > (before := estimates.saved(self._before, size)) * _HELD_SLACK:
+        if held and held > (before := self._before.held(self._sizes(rows))) * _HELD_SLACK:
             what = "a deferred scale's gradients" if self.plan.deferral else "copies of inputs"
             return (
                 f"{what} would hold {as_text(held)} until the backward, "
@@ -88,23 +99,38 @@ class Fit:
             fewer = int(present - (after - share * before) / per_row)
             if fewer >= fewest_rows(seed):
                 if fewer < present:
-                    self.plan.chunk_rows = aligned_rows(seed, fewer)
-                    self.written.set_chunk_rows(self.plan.chunk_rows)
+                    self.set_chunk_rows(aligned_rows(seed, fewer))
                 return
 
-    def _sizer(self, rows: int | None) -> estimates.Sizer:
-        """Gives each size as it would be if the largest symbol of the row count were scaled."""
+    def _size(self, size: Any, rows: int | None) -> int:
+        return guess_size(size, self._assumed(rows))
+
+    def _sizes(self, rows: int | None) -> dict[str, int]:
+        return {symbol.name: size for symbol, size in self._assumed(rows).items()}
+
+    def _assumed(self, rows: int | None) -> dict[Any, int]:
+        """The value of the row count's largest symbol at which there are that many rows."""
         known = self.plan.region.rows
         if rows is None or isinstance(size_key(known), int):
-            return guess_size
+            return {}
 
         def at(symbol: Any, count: int) -> int:
             return guess_size(known, {symbol: count})
 
         symbol = min(sorted(size_key(known).free_symbols, key=str), key=lambda s: at(s, 2))
         slope = max(1, at(symbol, 3) - at(symbol, 2))
-        assumed = {symbol: max(2, 2 + (rows - at(symbol, 2)) // slope)}
-        return lambda size: guess_size(size, assumed)
+        return {symbol: max(2, 2 + (rows - at(symbol, 2)) // slope)}
+
+
+def set_chunk_rows(plan: Plan, written: Written, chunk_rows: Any) -> None:
+    """Also states each loop's scratch, which grows with the sizes that a chunk does not cut."""
+    plan.chunk_rows, region = chunk_rows, plan.region
+    if isinstance(chunk_rows, int):
+        written.set_chunk_rows(chunk_rows)
+    rows = torch.sym_max(1, torch.sym_min(chunk_rows, region.rows))
+    width = math.prod(size for dim, size in enumerate(shape(region.seed)) if dim != region.dim)
+    for call, scratch in written.loops.items():
+        call.meta["scratch_bytes"] = scratch.bytes(rows) * width // max(1, guess_size(width))
 
 
 def fit(seed: Node, planner: Planner, ctx: fxgraft.Context) -> Fit:

@@ -6,7 +6,6 @@ trial, so that a deep model takes no longer to price than a shallow one.
 
 from __future__ import annotations
 
-import contextlib
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from functools import partial
@@ -20,29 +19,34 @@ from fxgraft.graph import (
     BadGraph,
     aliased,
     closure,
-    device_of,
     effect_of,
     guess_size,
     is_backward,
     is_tangent,
     is_view,
     nbytes,
-    nominal_rates,
     packet,
     seconds,
     shape,
     size_key,
     tensors,
+    timeline,
 )
-from fxgraft_chunking import estimates, remarks
+from fxgraft_chunking import remarks
 from fxgraft_chunking.chunk_pass import report
 from fxgraft_chunking.declined import Declined
 from fxgraft_chunking.emit.loops import Written, write_loops
 from fxgraft_chunking.emit.splice import Splicer
-from fxgraft_chunking.fitting import fit, write
+from fxgraft_chunking.fitting import Fit, fit, set_chunk_rows, write
 from fxgraft_chunking.plan.excerpt import wide_values
 from fxgraft_chunking.plan.planner import Planner
-from fxgraft_chunking.plan.seeds import broadcast_matrices, candidates, ends_in_loss, split_dims
+from fxgraft_chunking.plan.seeds import (
+    broadcast_matrices,
+    candidates,
+    ends_in_loss,
+    returned_bytes,
+    split_dims,
+)
 from fxgraft_chunking.plan.sizing import aligned_rows, is_large
 from fxgraft_chunking.rules.families import IMMOVABLE, MATMULS, aten
 
@@ -51,6 +55,8 @@ _SMALLEST = 1 << 20
 _FEWEST_ROWS = 16
 _SECONDS_PER_CHUNK = 2e-4
 _SAVE = (CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE)
+_REFUSED = "chunking_refused"
+"""In ``meta``, says that this loss has had its remark, since offers are asked for again."""
 _BY_COLUMNS: dict[str, Any] = {"dim": 1, "must_recompute": "its chunks are columns"}
 
 
@@ -80,35 +86,47 @@ class _Tiler:
         tangents = [*filter(is_tangent, self._gm.graph.find_nodes(op="placeholder"))]
         if not values:
             return
+
+        def freed(found: Fit) -> list[Node]:
+            spared = {tangent.name for tangent in found.spared}
+            return [*values, *(tangent for tangent in tangents if tangent.name in spared)]
+
+        refusals = []
         for how in [{}, _BY_COLUMNS] if split_dims(seed)[-1:] == [1] else [{}]:
             try:
                 found = write(seed, self._planner, self._ctx, **how)
-            except (Declined, BadGraph):
+            except (Declined, BadGraph) as why:
+                refusals.append(why)
                 continue
-            spared = {tangent.name for tangent in found.spared}
-            freed = [*values, *(tangent for tangent in tangents if tangent.name in spared)]
             repeats = len(found.plan.running_loops) - 1
-            apply = partial(self._chunk_loss, seed, how)
+            apply = partial(self._chunk_loss, seed, partial(write, **how))
             rows = guess_size(found.plan.region.rows)
-            yield from _ladder(seed, freed, found.written, rows, repeats, apply)
-        if is_large(seed, self._ctx.options):
-            with contextlib.suppress(Declined, BadGraph):
-                found = fit(seed, self._planner, self._ctx)
-                spared = {tangent.name for tangent in found.spared}
-                freed = [*values, *(tangent for tangent in tangents if tangent.name in spared)]
-                scratch = _scratch(found.written, guess_size(found.plan.chunk_rows))
-                # The plugin's own pass will do this in any case.
-                yield fxgraft.Offer("tile", freed, found.saving, 0, lambda: None, scratch)
+            yield from _ladder(seed, freed(found), found.written, rows, repeats, apply)
+        if not is_large(seed, self._ctx.options):
+            return
+        try:
+            found = fit(seed, self._planner, self._ctx)
+        except (Declined, BadGraph) as why:
+            if refusals and isinstance(why, Declined) and not seed.meta.get(_REFUSED):
+                why.node, seed.meta[_REFUSED] = why.node or seed, True
+                remarks.not_chunked(self._ctx, [why])
+        else:
+            # What the plugin's own pass does where there is no plan, so it adds no time.
+            scratch = _scratch(found.written, guess_size(found.plan.chunk_rows))
+            apply = partial(self._chunk_loss, seed, fit, None)
+            yield fxgraft.Offer("tile", freed(found), max(0, found.saving), 0, apply, scratch)
 
-    def _chunk_loss(self, seed: Node, how: dict[str, Any], chunk_rows: int) -> None:
-        before = estimates.peak(list(self._gm.graph.nodes))
-        found, splicer = write(seed, self._planner, self._ctx, **how), Splicer(self._gm.graph)
-        found.plan.chunk_rows = chunk_rows
-        found.written.set_chunk_rows(chunk_rows)
-        found.peaks()
+    def _chunk_loss(self, seed: Node, plan: Callable[..., Fit], chunk_rows: int | None) -> None:
+        graph = self._gm.graph
+        if not seed.users:  # an earlier loop took it in, as a student's takes its teacher's
+            return
+        before, splicer, leaving = timeline(graph).peak(), Splicer(graph), returned_bytes(seed)
+        found = plan(seed, self._planner, self._ctx)
+        if chunk_rows is not None:
+            found.set_chunk_rows(chunk_rows)
         splicer.splice(found.plan.excerpt, found.written.calls)
         splicer.finish()
-        report(self._gm, self._ctx, [found], before, {seed: 0})
+        report(self._gm, self._ctx, [found], before, {seed: leaving})
 
     def of_activation(self, seed: Node, wide: Collection[Node]) -> list[fxgraft.Offer]:
         if any(n in self._returned or effect_of(n) & IMMOVABLE or _is_saved(n) for n in wide):
@@ -137,9 +155,7 @@ class _Tiler:
     def _tile(self, seed: Node, dim: int, chunk_rows: int) -> None:
         plan, splicer = self._planner.tile(seed, dim), Splicer(self._gm.graph)
         written = write_loops(plan, self._ctx, may_skip=False)
-        written.set_chunk_rows(chunk_rows)
-        for call, scratch in written.loops.items():
-            call.meta["scratch_bytes"] = scratch.bytes(chunk_rows)
+        set_chunk_rows(plan, written, chunk_rows)
         remarks.tiled(self._ctx, seed, dim, chunk_rows)
         splicer.splice(plan.excerpt, written.calls)
         splicer.keep_old_values(is_backward)
@@ -157,7 +173,7 @@ def _ladder(
     """Ever smaller chunks. Each chunk reads the weights again, and adds to their gradient."""
     again = repeats * seconds([node for node in values if not is_backward(node)])
     weights = nbytes(seed.all_input_nodes[-1]) if packet(seed) in MATMULS and fewest > 1 else 0
-    per_chunk = _SECONDS_PER_CHUNK + 4 * weights / nominal_rates(device_of([seed]))[1]
+    per_chunk = _SECONDS_PER_CHUNK + seconds(seed.all_input_nodes[-1:], moved=4 * weights)
     chunks = 4
     while (chunk_rows := aligned_rows(seed, -(-rows // chunks))) >= fewest and chunks <= rows:
         scratch, cost = _scratch(written, chunk_rows), again + chunks * per_chunk

@@ -21,7 +21,7 @@ def plugin_options() -> type:
 
 @fxgraft.hookimpl
 def graph_passes() -> list[fxgraft.Pass]:
-    return [fxgraft.Pass("overlap", overlap, stage="schedule")]
+    return [fxgraft.Pass("overlap", overlap, stage="schedule", before=("pin_plan",))]
 
 
 @fxgraft.hookimpl

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from fxgraft.graph import Buffer, closure
+from fxgraft.graph import Allocation, closure
 from fxgraft_overlap.memory import peak_bytes
 from fxgraft_overlap.priorities import feeders
 from fxgraft_overlap.tasks import Task
@@ -30,7 +30,7 @@ class _Frugal:
         self.order = [task for task in tasks if task.is_input]
         self._done = set(self.order)
         self._unmet = {task: sum(not need.is_input for need in task.needs) for task in tasks}
-        self._users: dict[Buffer, dict[Task, None]] = defaultdict(dict)
+        self._users: dict[Allocation, dict[Task, None]] = defaultdict(dict)
         self._frees: dict[Task, int] = defaultdict(int)
         for task in tasks:
             for buffer in task.uses:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from torch.fx import GraphModule, Node
 
-from fxgraft.graph import device_of, launches_kernel, ordering_edges, tensors
+from fxgraft.graph import launches_kernel, ordering_edges, tensors
 from fxgraft.inductor.nodes import is_fusible
 from fxgraft.regions import Region, traffic
 from fxgraft_overlap.costs import CostModel
@@ -21,7 +21,7 @@ def find_regions(gm: GraphModule, costs: CostModel) -> list[Region]:
         for nodes in _components(run, edges):
             if sum(map(launches_kernel, nodes)) >= 2:
                 size = sum(traffic(nodes))
-                regions.append(Region(nodes, size, costs.memory_seconds(size, device_of(nodes))))
+                regions.append(Region(nodes, size, costs.kernel_seconds(nodes, size)))
     return regions
 
 

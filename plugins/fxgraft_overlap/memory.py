@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from fxgraft.graph import Buffer, live_bytes
+from fxgraft.graph import Allocation, live_bytes
 from fxgraft_overlap.tasks import Task
 
 
@@ -37,7 +37,7 @@ class Forecast:
         self._done = [False] * len(tasks)
         self._leaves = leaves = 1 << len(tasks).bit_length()
         self._net, self._high = [0] * (2 * leaves), [0] * (2 * leaves)
-        self._users: dict[Buffer, list[Task]] = defaultdict(list)
+        self._users: dict[Allocation, list[Task]] = defaultdict(list)
         for task in tasks:
             for buffer in task.uses:
                 if with_inputs or not buffer.is_input:

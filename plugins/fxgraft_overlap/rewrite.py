@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from torch.fx import GraphModule, Node
 
 import fxgraft
-from fxgraft.graph import arrange, collective_kind, device_of
+from fxgraft.graph import arrange, collective_kind
 from fxgraft.inductor.pinning import cannot_pin, pin
 from fxgraft.inductor.tlparse import log_graph
 from fxgraft_overlap.baseline import baseline
-from fxgraft_overlap.costs import CostModel
+from fxgraft_overlap.costs import CostModel, accelerators
 from fxgraft_overlap.memory import extra_bytes
 from fxgraft_overlap.scheduler import schedule
 from fxgraft_overlap.tasks import Task, make_tasks
@@ -27,7 +27,9 @@ def overlap(gm: GraphModule, ctx: fxgraft.Context) -> bool:
     first = next((n for n in gm.graph.nodes if collective_kind(n) not in (None, "wait")), None)
     if first is None:
         return False
-    if reason := cannot_pin(gm):
+    room = ctx.memory_room()
+    is_full = room == 0 and not ctx.is_planned  # even an order that adds nothing hinders Inductor's
+    if reason := "the memory budget leaves no room" if is_full else cannot_pin(gm):
         ctx.remark("declined", f"collectives stay where they are: {reason}", first)
         return False
 
@@ -35,7 +37,9 @@ def overlap(gm: GraphModule, ctx: fxgraft.Context) -> bool:
     regions = [] if answer is None or isinstance(answer.value, fxgraft.Refuse) else answer.value
     costs = CostModel(ctx.options)
     tasks = baseline(make_tasks(gm, regions, costs, owns_inputs=ctx.phase == "backward"))
-    cap = ctx.options.max_extra_bytes
+    cap, limit = ctx.options.max_extra_bytes, "overlap.max_extra_bytes"
+    if room is not None and room < cap:
+        cap, limit = room, "the room that the memory budget leaves"
     before = Timeline(tasks)
     after = min(Timeline(schedule(tasks, cap)), before, key=lambda timeline: timeline.exposed)
 
@@ -54,7 +58,7 @@ def overlap(gm: GraphModule, ctx: fxgraft.Context) -> bool:
     }
     subject = f"{count} collective{'s' if count > 1 else ''}"
     if after.exposed >= transfers * (1 - _NEGLIGIBLE):
-        reason = _why_exposed(tasks, after, cap)
+        reason = _why_exposed(tasks, after, f"{limit}, which is {_size(cap)}")
         message = f"{subject} left exposed for an estimated {_time(after.exposed)}: {reason}"
         ctx.remark("declined", message, first, **data)
         return False
@@ -72,10 +76,10 @@ def overlap(gm: GraphModule, ctx: fxgraft.Context) -> bool:
     return True
 
 
-def _why_exposed(tasks: Sequence[Task], after: Timeline, cap: int) -> str:
+def _why_exposed(tasks: Sequence[Task], after: Timeline, limit: str) -> str:
     unlimited = Timeline(schedule(tasks, sys.maxsize))
     if unlimited.exposed < after.exposed * (1 - _NEGLIGIBLE):
-        return f"overlap needs more than overlap.max_extra_bytes, which is {_size(cap)}"
+        return f"overlap needs more than {limit}"
     return "there is too little independent work to hide behind"
 
 
@@ -97,9 +101,9 @@ def _held(timeline: Timeline) -> dict[tuple[Node, Node], Sequence[Node]]:
         if task.role == "start":
             lasts = timeline.communication[task].end - timeline.issued[task]
             if library[ends[task]] - library[index] < 2 * lasts:
-                until, device = max(until, ends[task]), device_of(task.nodes)
+                until, device = max(until, ends[task]), accelerators(task.nodes)
         has_generated_code = task.role == "generated" or len(task.nodes) > 1
-        in_flight = index < until and device_of(task.results) == device
+        in_flight = index < until and accelerators(task.results) == device
         if has_generated_code and in_flight and task.results:
             held[task.nodes[0], task.nodes[-1]] = task.results
     return held

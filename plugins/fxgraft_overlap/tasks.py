@@ -9,16 +9,15 @@ from typing import Literal
 from torch.fx import GraphModule, Node
 
 from fxgraft.graph import (
-    Buffer,
+    Allocation,
     aliased,
     awaited,
     collective_kind,
-    device_of,
     is_view,
     launches_kernel,
     nbytes,
-    operands,
     ordering_edges,
+    timeline,
 )
 from fxgraft.inductor.nodes import is_fusible
 from fxgraft.regions import Region, contract, traffic
@@ -41,7 +40,7 @@ class Task:
     followers: list[Task] = field(default_factory=list)
     makes: int = 0
     """The bytes that it allocates."""
-    uses: dict[Buffer, None] = field(default_factory=dict)
+    uses: dict[Allocation, None] = field(default_factory=dict)
     """Those that it makes too. The last task to use a buffer frees it."""
     results: tuple[Node, ...] = ()
     """The values to force into memory if a generated kernel is to stay in its place."""
@@ -85,7 +84,7 @@ def make_tasks(
             region = next((region_of[n] for n in task.nodes if n in region_of), None)
             task.role = "generated" if fusible.issuperset(task.nodes) else "library"
             never_stored |= _cost_kernel(task, region, inlinable, transfer, costs)
-    _add_buffers(tasks, task_of, never_stored, owns_inputs)
+    _add_allocations(tasks, task_of, never_stored, owns_inputs)
     return tasks
 
 
@@ -152,7 +151,7 @@ def _cost_kernel(
     # move some work, and buy more than it costs.
     extra = sum(map(nbytes, optional))
     moves_work = extra < read or (extra == read and region is not None)
-    if moves_work and costs.memory_seconds(2 * extra, device_of(leaving)) < transfer:
+    if moves_work and costs.kernel_seconds(leaving, 2 * extra) < transfer:
         return set()
     task.results = tuple(node for node in leaving if node not in optional)
     if not task.results:
@@ -160,39 +159,19 @@ def _cost_kernel(
     return optional if extra > read else set()
 
 
-def _add_buffers(
-    tasks: Sequence[Task], task_of: Mapping[Node, Task], skip: set[Node], owns_inputs: bool
+def _add_allocations(
+    tasks: Sequence[Task], task_of: Mapping[Node, Task], inlined: set[Node], owns_inputs: bool
 ) -> None:
-    buffers: dict[Node, Buffer] = {}
-
-    def use(task: Task, node: Node) -> None:
-        if node in buffers:
-            task.uses[buffers[node]] = None
-
-    def allocate(task: Task, node: Node) -> None:
-        buffers[node] = Buffer(nbytes(node), task.is_input)
-        task.makes += 0 if task.is_input else buffers[node].size
-        use(task, node)
-
-    for task in tasks:
-        stored: set[Node | None] = set()
-        for node in reversed(task.nodes):
-            leaves = node not in skip and any(task_of[user] is not task for user in node.users)
-            if leaves or node in stored:
-                stored.update((node, aliased(node)))
-        for node in task.nodes:
-            for operand in operands(node):
-                use(task, operand)
-            base = aliased(node)
-            if base is None and is_view(node) and node.args[0] in buffers:
-                base = node.all_input_nodes[0]  # an op's several results are freed together
-            if base in buffers:
-                buffers[node] = buffers[base]
-            elif task.is_input:
-                if owns_inputs and not node.name.startswith("primals"):  # those are parameters
-                    allocate(task, node)
-            elif base is None and node in stored and node.op.startswith("call"):
-                allocate(task, node)
-        if task.start is not None:  # a collective reads its input until the wait
-            for operand in operands(task.start.nodes[0]):
-                use(task, operand)
+    """Of what generated code computes, only a value that leaves its task takes memory."""
+    stored: set[Node | None] = set()
+    for node in reversed([*task_of]):
+        leaves = node not in inlined and any(task_of[u] is not task_of[node] for u in node.users)
+        if leaves or node in stored:
+            stored.update((node, aliased(node)))
+    for found in timeline(list(task_of), stored=set(filter(None, stored))).allocations:
+        if found.is_input and not owns_inputs:
+            continue
+        for user in found.users:
+            task_of[user].uses[found] = None
+        if not found.is_input:
+            task_of[found.users[0]].makes += found.size

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from torch.fx import GraphModule
 
 import fxgraft
-from fxgraft_remat import cleanup, offers, order, pins, policies, regions, replay_layouts, rng
+from fxgraft_remat import cleanup, offers, order, policies, regions, replay_layouts, rng, segments
 from fxgraft_remat.keep_draws import keep_draws
 from fxgraft_remat.recompute import Recomputation
 
@@ -41,14 +41,9 @@ def autograd_settings() -> dict[str, bool]:
 @fxgraft.hookimpl
 def graph_passes() -> list[fxgraft.Pass]:
     return [
-        fxgraft.Pass(
-            "remat_policy",
-            policies.consult,
-            stage="joint",
-            before=("budget", "chunking", "rematerialize"),
-        ),
-        # After chunking, whose rules would not know a custom op once this pass has wrapped it.
-        fxgraft.Pass("remat_budget", keep_draws, stage="joint", after=("budget", "chunking")),
+        fxgraft.Pass("remat_policy", policies.consult, "joint", before=("checkpoint_policy",)),
+        # This pass wraps custom ops, which the rules behind an offer would then not know.
+        fxgraft.Pass("remat_budget", keep_draws, stage="joint", after=("memory_offers",)),
         # A pattern puts its result where its last node stood, so the order must be right first.
         # Reordering for locality sinks the weight gradients, which is what this pass undoes.
         fxgraft.Pass(
@@ -59,7 +54,7 @@ def graph_passes() -> list[fxgraft.Pass]:
             after=("reorder_for_locality",),
         ),
         fxgraft.Pass("remat_layouts", replay_layouts.keep, stage="post_grad"),
-        fxgraft.Pass("remat_pins", pins.pin, stage="schedule", after=("overlap",)),
+        fxgraft.Pass("remat_pins", segments.pin, stage="schedule", after=("pin_plan",)),
     ]
 
 

@@ -19,11 +19,10 @@ from fxgraft.graph import (
     is_tensor,
     may_draw,
     nbytes,
-    saved_share,
-    set_saved_share,
     tensors,
 )
 from fxgraft.inductor import draws
+from fxgraft.inductor.partitioner import activation_budget, set_activation_budget
 from fxgraft_remat import draw_tags, operands
 from fxgraft_remat.blank_draws import draw_on_blank, is_blank
 from fxgraft_remat.draw_tags import REPLAY, SAVE
@@ -37,7 +36,7 @@ def keep_draws(gm: GraphModule, ctx: fxgraft.Context) -> bool:
     if ctx.phase != "joint":
         return False
     graph = gm.graph
-    budget = saved_share(graph)
+    budget = activation_budget(graph)
     if not (0 <= budget < 1 or draws.recomputes_anything()):
         return False
     found = [node for node in _read_by_backward(graph) if tensors(node) and may_draw(node)]
@@ -62,7 +61,7 @@ def keep_draws(gm: GraphModule, ctx: fxgraft.Context) -> bool:
         else:
             draw_tags.repeat(node, budget)
             counts["replayed"] += 1
-    draw_tags.tag_late_draws(gm, budget, set_saved_share(gm, budget))
+    draw_tags.tag_late_draws(gm, budget, set_activation_budget(gm, budget))
 
     ctx.remark(
         "applied",

@@ -8,7 +8,8 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 import fxgraft
-from fxgraft.graph import collective_kind, is_backward, is_call, is_recomputed, tensors, unpacked
+from fxgraft.graph import collective_kind, is_backward, is_call, tensors, unpacked
+from fxgraft.inductor.partitioner import will_recompute
 from fxgraft_remat import regions, rng
 from fxgraft_remat.keep_draws import Repeater
 from fxgraft_remat.obstacles import Obstacles, report
@@ -38,7 +39,7 @@ def halves(graph: Graph, phase: str) -> tuple[list[Node], set[Node]]:
 
 def consult(gm: GraphModule, ctx: fxgraft.Context) -> bool:
     """Put the plugins' answers into the tags, where a budget and the partitioner will see them."""
-    is_planned = ctx.phase == "joint" or "budget" in ctx.compile_options["enable"]
+    is_planned = ctx.phase == "joint" or ctx.is_planned
     if not is_planned and any(map(is_tagged, gm.graph.nodes)):
         return False  # ``decide`` will ask
     forward, backward = halves(gm.graph, ctx.phase)
@@ -48,7 +49,7 @@ def consult(gm: GraphModule, ctx: fxgraft.Context) -> bool:
         inherited = (
             answers.get(source) if source and policy == source.meta.get("recompute") else None
         )
-        if is_tagged(node) and not is_recomputed(node):
+        if is_tagged(node) and not will_recompute(node):
             policy = CheckpointPolicy.MUST_SAVE
         answers[node] = _ask(node, inherited or policy or CheckpointPolicy.PREFER_SAVE, ctx)
         answers[node] = answers[node] or inherited
@@ -91,7 +92,7 @@ def decide(graph: Graph, backward: Sequence[Region], ctx: fxgraft.Context) -> se
     forward = [node for node in graph.nodes if is_call(node) and node not in in_backward]
     unsound = Obstacles(graph, in_backward)
     tags = {node: node.meta.get("recompute") for node in forward}
-    kept = {n for n in filter(is_tagged, forward) if n in unsound.sources or not is_recomputed(n)}
+    kept = {n for n in filter(is_tagged, forward) if n in unsound.sources or not will_recompute(n)}
 
     recomputed: set[Node] = set()
     obstacles: dict[str, list[Node]] = {}

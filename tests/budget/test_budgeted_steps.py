@@ -13,6 +13,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint
 import fxgraft
 from cases.trained_models import MODELS
 from fxgraft import graph
+from fxgraft.graph.kernels import kernels_of
 from fxgraft.inductor.draws import is_seeded
 from fxgraft.measure import MIB, peak_memory
 from fxgraft.testing import plugin
@@ -80,6 +81,19 @@ def test_if_nothing_fits_the_smallest_plan_runs_and_says_what_it_needs(no_codege
     assert f"[{ROWS}, {WIDTH}] from" in remark.message and caplog.text.count("nothing fits") == 1
 
 
+def test_the_smallest_plan_takes_no_smaller_tiles_than_its_peak_needs(no_codegen):
+    """The weight's gradient is most of this peak."""
+    x, labels = torch.randn(256, 1024), torch.randint(16384, (256,))
+    weight = torch.randn(16384, 1024, requires_grad=True)
+    options = {"budget.peak": "min", "on_error": "raise"}
+    with fxgraft.record() as report:
+        loss = lambda: F.cross_entropy(x @ weight.T, labels)  # noqa: E731
+        torch.compile(loss, backend="fxgraft", options=options)()
+    [chunks] = [remark.data for remark in report.remarks if "chunk_rows" in remark.data]
+    assert chunks["chunk_rows"] >= 64
+    assert plan_of(report)["peak_bytes"] < 1.05 * weight.nbytes
+
+
 def test_dropout_and_batch_norm_give_eagers_values():
     def run(peak, **options):
         torch.manual_seed(0)
@@ -91,17 +105,6 @@ def test_dropout_and_batch_norm_give_eagers_values():
         actual = run("min", inductor={"fallback_random": True})
     torch.testing.assert_close(actual, run(None), atol=1e-5, rtol=1e-3)
     assert plan_of(report)["recomputed"]
-
-
-def test_a_larger_batch_is_planned_again(no_codegen):
-    model = layers()
-    step, plans = training(model, 10 * MIB, dynamic=True), []
-    for rows in (500, 490, 2000):
-        with fxgraft.record() as report:
-            assert_same(step(x := torch.randn(rows, WIDTH)), training(model)(x))
-        plans += [plan_of(report)] if report.remarks else []
-    assert len(plans) == 2 and plans[0]["seconds"] < plans[1]["seconds"]
-    assert all(plan["peak_bytes"] <= 10 * MIB for plan in plans)
 
 
 def test_a_whole_step_graph_fits_too():
@@ -184,11 +187,11 @@ def test_a_convolution_with_pooling_takes_no_more_than_its_plan():
 
     with fxgraft.record() as report:
         assert_same(step(compiled), step(loss), 1e-3)
-    assert peak_memory(lambda: step(compiled)) <= 1.02 * plan_of(report)["peak_bytes"]
+    assert peak_memory(lambda: step(compiled)) <= plan_of(report)["peak_bytes"]
 
 
 @pytest.mark.thorough
-def test_a_tiled_convnext_stays_within_the_margin_of_its_plan():
+def test_a_tiled_convnext_stays_within_its_plan():
     model, batch = MODELS["convnext"](layers=1)
     loss = lambda: model(**batch).loss  # noqa: E731
     options = {"budget.peak": "min", "on_error": "raise"}
@@ -200,7 +203,7 @@ def test_a_tiled_convnext_stays_within_the_margin_of_its_plan():
     with fxgraft.record() as report:
         assert_same(step(compiled), step(loss), 1e-3)
     assert plan_of(report)["edits"]
-    assert peak_memory(lambda: step(compiled)) <= 1.05 * plan_of(report)["peak_bytes"]
+    assert peak_memory(lambda: step(compiled)) <= plan_of(report)["peak_bytes"]
 
 
 def test_a_users_checkpoint_and_a_changed_input_give_eagers_values(no_codegen):
@@ -272,5 +275,5 @@ def test_a_lookup_that_is_broadcast_gets_a_kernel_of_its_own():
         return (x * (segments[positions][:, None] == segments[None])).sum(1)
 
     gm = make_fx(scores)(torch.randn(64, 64), torch.arange(64), torch.arange(64))
-    kernels = [kernel.node.target for kernel in graph.kernels_of(gm.graph)]
+    kernels = [kernel.node.target for kernel in kernels_of([*gm.graph.nodes], "planned")]
     assert kernels == [aten.index.Tensor, aten.sum.dim_IntList, "output"]

@@ -214,7 +214,7 @@ def test_the_memory_estimate_follows_lifetimes_views_and_fusion():
 
     x = torch.ones(64, 64)
     curve = memory.curve(Freezer()(trace(fn, x)))
-    assert [count // x.nbytes for count in curve["live_bytes"]] == [1, 1, 2, 2, 1, 1, 1, 0]
+    assert [count // x.nbytes for count in curve["live_bytes"]] == [1, 2, 2, 1, 0]
 
 
 def test_the_memory_estimate_is_near_what_inductor_takes():

@@ -13,7 +13,7 @@ aten = torch.ops.aten
 
 
 def test_a_buffer_lives_from_its_first_use_to_its_last_and_an_input_from_the_start():
-    a, b, given = graph.Buffer(1), graph.Buffer(10), graph.Buffer(100, is_input=True)
+    a, b, given = graph.Allocation(1), graph.Allocation(10), graph.Allocation(100, is_input=True)
     assert graph.live_bytes([[a], [], [a, b, given], [b], []]) == [101, 101, 111, 10, 0]
 
 

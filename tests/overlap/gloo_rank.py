@@ -89,7 +89,7 @@ def with_lazy_logits(rank, parallel):
     model, reference = ReturnsLogits(), Model()
     reference.load_state_dict(model.state_dict())
     x, labels = batch(rank)
-    forward = compiled(parallel(model), enable=["lazy"])
+    forward = compiled(parallel(model), **{"lazy.min_bytes": "1MiB"})
     for _ in range(2):  # DDP checks at the second step that the first reduced every gradient
         model.zero_grad()
         F.cross_entropy(forward(x), labels).backward()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch._inductor import custom_graph_pass
@@ -10,6 +10,13 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph
 
 _INFERENCE_AWARE = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", ())
+
+
+def phase_of(arguments: Mapping[str, Any]) -> str:
+    """That of the graph for which Inductor's inner compile gets these keyword arguments."""
+    if arguments.get("is_backward"):
+        return "backward"
+    return "inference" if arguments.get("is_inference") else "forward"
 
 
 class StagePass(CustomGraphPass):

@@ -18,6 +18,8 @@ from fxgraft.verify.verifier import Verifier
 class StandardHost(Host):
     verifier: Verifier | None = None
     trace: Trace | None = None
+    stages_run = 0
+    """It stays as it is during a compile that comes from the cache."""
 
     @functools.cached_property
     def outputs(self) -> OutputDriver:
@@ -33,6 +35,10 @@ class StandardHost(Host):
         return instruments
 
     def drivers(self) -> Iterator[Step]:
+        if self.goal is not None:
+            from fxgraft.planner.steps import steps
+
+            yield from steps(self)
         yield from rematerialize.steps(self)
         yield from match_pattern.steps(self)
         yield from self.outputs.steps(self)

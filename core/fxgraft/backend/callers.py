@@ -22,6 +22,16 @@ def already_warned() -> set[str]:
         return set()
 
 
+def is_part_of_a_function(gm: GraphModule) -> bool:
+    """Whether a graph break or DDP's splitter has cut this graph from others."""
+    if getattr(getattr(gm, "compile_subgraph_reason", None), "graph_break", False):
+        return True
+    try:
+        return InstructionTranslator.current_tx().f_code.co_name.startswith("torch_dynamo_resume")
+    except AttributeError:
+        return False
+
+
 def is_saving() -> bool:
     """Whether the compiled function will be saved, by ``aot_compile`` or a precompile."""
     return functorch_config.bundled_autograd_cache or torch._dynamo.config.caching_precompile

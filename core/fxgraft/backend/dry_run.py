@@ -48,6 +48,9 @@ class DryRun(Compile):
                 self._host.journal.remarks.clear()  # the next capture makes them again
                 raise
 
+    def _can_judge(self) -> bool:
+        return False
+
     def _key(self, gm: GraphModule) -> None:
         return None
 

@@ -22,6 +22,7 @@ from typing import Any
 from torch._dynamo.utils import counters
 from torch.fx import GraphModule
 
+from fxgraft.graph import Timeline
 from fxgraft.graph.source import source_of
 from fxgraft.graph.subgraphs import graph_modules
 from fxgraft.host.host import Host
@@ -69,7 +70,8 @@ class Ledger:
         self._modules.append(observers.__name__)
         host.journal.keep = self.store
         self._author = uuid.uuid4().hex
-        self._stored = 0
+        self._stored = len(host.journal.remarks)
+        self._stored_timelines: list[str] = []
         self._batches = 0
         self._stored_guards = 0
         self.joint_ran = False
@@ -87,9 +89,16 @@ class Ledger:
             for r in fresh
             if r.stage in _CACHED_STAGES and not r.cached
         ]
-        if rows or len(self._state.guards) > self._stored_guards:
+        timelines = {
+            name: timeline.as_json(lambda line: self._positions.get(line, line))
+            for name, timeline in self._state.timelines.items()
+            if (timeline.is_recorded or name == "planned") and name not in self._stored_timelines
+        }
+        if rows or timelines or len(self._state.guards) > self._stored_guards:
             self._batches, self._stored_guards = self._batches + 1, len(self._state.guards)
-            batch = [self._author, self._batches, rows, self._state.as_json()]
+            self._stored_timelines += timelines
+            state = self._state.as_json() | {"timelines": timelines}
+            batch = [self._author, self._batches, rows, state]
             counters["inductor"][_load_batch(_PREFIX + json.dumps(batch), self._modules)] += 1
 
     def replay(self) -> None:
@@ -101,6 +110,9 @@ class Ledger:
             remarks = [self._remark(row) for _, _, rows, _ in batches for row in rows]
             for *_, state in batches:
                 self._state.merge(state)
+                for name, saved in state["timelines"].items():
+                    self._state.timelines[name] = Timeline.from_json(saved, self._line)
+                    self._stored_timelines.append(name)
         except (ValueError, TypeError, LookupError):
             remarks = [Remark("fxgraft", "declined", _DAMAGED, cached=True)]
         for remark in remarks:
@@ -110,5 +122,7 @@ class Ledger:
         self._stored = len(self._journal.remarks)
 
     def _remark(self, row: dict[str, Any]) -> Remark:
-        source = self._lines[row["source"]] if isinstance(row["source"], int) else row["source"]
-        return dataclasses.replace(Remark(**row), source=source, cached=True)
+        return dataclasses.replace(Remark(**row), source=self._line(row["source"]), cached=True)
+
+    def _line(self, stored: int | str) -> str:
+        return self._lines[stored] if isinstance(stored, int) else stored

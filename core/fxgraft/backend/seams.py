@@ -92,6 +92,10 @@ _SEAMS = {
         "the schedule stage (passes that fix an order)",
         (_setting("schedule"), _lowering_mentions("additional_buffer_deps")),
     ),
+    "allocations": Seam(
+        "reading the generated code's allocations, so a budget goes by estimates",
+        (_loads("budgeting"),),
+    ),
     "lowering": Seam(
         "rules that are lowerings", (_lowering_mentions("_inductor_lowering_function"),)
     ),
@@ -103,7 +107,7 @@ _SEAMS = {
     ),
     "backward_wrapper": Seam("codegen_wrapper in the backward", (_exists(BACKWARD_WRAPPER),)),
 }
-OF_EVERY_COMPILE = [name for name in _SEAMS if name != "pre_grad"]
+OF_EVERY_COMPILE = [name for name in _SEAMS if name not in ("pre_grad", "allocations")]
 # What the host must not offer without a seam. There, torch does the hook's job itself.
 _SERVES = {
     "joint": "rematerialize",

@@ -12,10 +12,9 @@ from torch.fx import GraphModule
 
 from fxgraft.answers import STAGES
 from fxgraft.explain import listing, memory
-from fxgraft.graph.frozen import Freezer, Frozen
+from fxgraft.graph.frozen import Freezer
 from fxgraft.graph.snapshot import Snapshot
 from fxgraft.graph.subgraphs import is_subgraph
-from fxgraft.graph.values import leaves
 from fxgraft.host.host import Host
 from fxgraft.host.instruments import Edit, Instrument, Site
 from fxgraft.host.ordering import Ordered
@@ -66,19 +65,14 @@ class Trace(Instrument):
         """What each plugin has taken out and put in, during the present step."""
         self.untouched: dict[str, Any] | None = None
         """The memory of the step as it was captured, if a pre_grad pass has changed it."""
-        self._latest: dict[str, Frozen] = {}
-        """Each graph that is compiled, by its phase."""
-        self._output_names: list[str] = []
+        self._tiled_bytes = 0
 
     def note_untouched(self, joint: GraphModule) -> None:
         self.untouched = memory.curve(Freezer()(joint))
 
     def peak(self) -> dict[str, Any] | None:
         """What is alive at the peak of the graphs that are compiled, if any was."""
-        first = self._latest.get("forward") or self._latest.get("inference")
-        if first is None:
-            return None
-        return memory.partitioned(first, self._latest.get("backward"), self._output_names)
+        return memory.peak(self.host.state.timelines, self._tiled_bytes)
 
     @contextlib.contextmanager
     def around_stage(self, site: Site, gm: GraphModule) -> Iterator[None]:
@@ -92,14 +86,11 @@ class Trace(Instrument):
             "passes": [],
         }
         self.stages.append(record)
-        is_compiled = site.stage in ("post_grad", "schedule") and not is_subgraph(gm)
-        if is_compiled and site == Site("post_grad", "forward"):
-            self._output_names = [str(output) for output in leaves(gm.graph.output_node().args)]
         yield
         if any(step["changed"] for step in record["passes"]):
-            record["memory"]["after"] = memory.curve(graph := Freezer()(gm))
-        if is_compiled:
-            self._latest[site.phase] = graph
+            record["memory"]["after"] = memory.curve(Freezer()(gm))
+        if site.stage == "post_grad" and site.phase != "backward" and not is_subgraph(gm):
+            self._tiled_bytes = sum(node.meta.get("tiled_bytes", 0) for node in gm.graph.nodes)
 
     @contextlib.contextmanager
     def around_step(self, step: Ordered, site: Site, gm: GraphModule) -> Iterator[None]:

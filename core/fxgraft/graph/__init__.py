@@ -22,7 +22,7 @@ from fxgraft.graph.boundary import (
 from fxgraft.graph.calls import arguments, operands, packet
 from fxgraft.graph.codec import decode, encode
 from fxgraft.graph.collectives import awaited, collective_kind, group_size
-from fxgraft.graph.costs import device_of, nominal_rates, seconds
+from fxgraft.graph.costs import seconds
 from fxgraft.graph.editor import Editor
 from fxgraft.graph.effects import (
     Effect,
@@ -37,16 +37,15 @@ from fxgraft.graph.facts import (
     is_backward,
     is_call,
     is_pointwise,
-    is_spared,
     is_tangent,
     launches_kernel,
     learns_a_size,
 )
 from fxgraft.graph.fakes import BadGraph, evaluate
-from fxgraft.graph.memory import Buffer, Kernel, buffers_used, kernels_of, live_bytes, peak_bytes
+from fxgraft.graph.lifetimes import Allocation, Timeline, live_bytes
+from fxgraft.graph.memory import peak_bytes, timeline
 from fxgraft.graph.modes import Mode, mode_of
 from fxgraft.graph.order import arrange, ordering_edges, restore_order
-from fxgraft.graph.partition import is_recomputed, saved_share, set_saved_share
 from fxgraft.graph.saving import save_as
 from fxgraft.graph.sizes import guess_size, same_size, size_hint, size_key
 from fxgraft.graph.source import source_of
@@ -54,21 +53,19 @@ from fxgraft.graph.traversal import closure, stable_order
 from fxgraft.graph.values import is_tensor, nbytes, numel, shape, tensors, unpacked, value
 
 __all__ = [
+    "Allocation",
     "BadGraph",
-    "Buffer",
     "Editor",
     "Effect",
-    "Kernel",
     "Mode",
+    "Timeline",
     "aliased",
     "arguments",
     "arrange",
     "awaited",
-    "buffers_used",
     "closure",
     "collective_kind",
     "decode",
-    "device_of",
     "effect_of",
     "encode",
     "evaluate",
@@ -82,12 +79,9 @@ __all__ = [
     "is_custom_op",
     "is_pointwise",
     "is_read_by_backward",
-    "is_recomputed",
-    "is_spared",
     "is_tangent",
     "is_tensor",
     "is_view",
-    "kernels_of",
     "launches_kernel",
     "learns_a_size",
     "live_bytes",
@@ -95,7 +89,6 @@ __all__ = [
     "mode_of",
     "nbytes",
     "never_draws",
-    "nominal_rates",
     "numel",
     "operands",
     "ordering_edges",
@@ -109,15 +102,14 @@ __all__ = [
     "same_size",
     "save_as",
     "saved_of",
-    "saved_share",
     "seconds",
-    "set_saved_share",
     "shape",
     "size_hint",
     "size_key",
     "source_of",
     "stable_order",
     "tensors",
+    "timeline",
     "unpacked",
     "updated_inputs",
     "value",

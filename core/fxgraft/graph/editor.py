@@ -190,6 +190,7 @@ def copy_graph(gm: GraphModule) -> GraphModule:
     graph.set_codegen(gm.graph._codegen)
     copy = GraphModule(gm, graph)
     copy.meta.update(gm.meta)
+    vars(copy).update({name: item for name, item in vars(gm).items() if name not in vars(copy)})
     for name, body in list(copy.named_children()):
         if isinstance(body, GraphModule):
             setattr(copy, name, copy_graph(body))

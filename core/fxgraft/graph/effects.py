@@ -8,14 +8,13 @@ from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch
-from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import GraphModule, Node
-from torch.fx.node import _side_effectful_functions
 
 from fxgraft.graph.aliasing import MAY_WRITE, written
 from fxgraft.graph.calls import Invocation, attribute, invocation, is_lowering, parameters
 from fxgraft.graph.collectives import COMMUNICATION, communicates, kind_of
 from fxgraft.graph.values import is_scalar
+from fxgraft.inductor.internals.ops import HigherOrderOperator, OpOverload, is_marked_impure
 
 _PURE_NAMESPACES = ("aten", "prims", "mkldnn", "mkl", "onednn", "quantized_decomposed")
 _ARITHMETIC_MODULES = ("_operator", "math", "builtins")
@@ -126,7 +125,7 @@ def _of_op(op: OpOverload) -> Effect:
         effect |= Effect.COMMUNICATES if is_functional else Effect.COMMUNICATES | Effect.SIDE_EFFECT
     if op.namespace == "aten" and op._opname.startswith(_CHECKS):
         return effect | Effect.ASSERTS
-    if op in _side_effectful_functions or not (schema.returns or schema.is_mutable):
+    if is_marked_impure(op) or not (schema.returns or schema.is_mutable):
         return effect | Effect.SIDE_EFFECT
     return effect
 

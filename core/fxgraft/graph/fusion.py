@@ -1,175 +1,143 @@
 """Predicts which of a graph's values Inductor stores, and which it computes inside their readers.
 
-A pointwise result that only feeds pointwise ops and reductions is fused away, so that its operands
-live on instead. If the backward reads it too, the backward computes it again.
+A pointwise result that only feeds generated kernels is fused away, so that its operands live on
+instead. If the backward reads it too, the backward computes it again.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, Literal
 
 import torch
 from torch.fx import Node
 
 from fxgraft.graph.aliasing import is_view
-from fxgraft.graph.calls import arguments, bare_name
 from fxgraft.graph.facts import is_backward, is_call, is_freed, is_pointwise
 from fxgraft.graph.partition import is_pinned
-from fxgraft.graph.sizes import guess_size, same_size
+from fxgraft.graph.sizes import same_size
+from fxgraft.graph.traits import Kind, is_slow_on_a_cpu, kind_of, moves_elements
 from fxgraft.graph.traversal import closure
-from fxgraft.graph.values import is_tensor, nbytes, numel, shape, tensors, value
+from fxgraft.graph.values import is_tensor, nbytes, numel, tensors, value
+from fxgraft.inductor.internals.storages import storage_id
 
-_MOVES = {"gather", "constant_pad_nd", "slice_scatter", "select_scatter", "embedding", "index"}
-_MOVES |= {"slice", "select", "expand", "split", "split_with_sizes", "unbind"}
-"""These read an operand at another position than the one that they write."""
-_INLINED = {"full", "full_like", "iota", "arange", "scalar_tensor", "inductor_random", *_MOVES}
-_REDUCTIONS = {"sum", "mean", "amax", "amin", "max", "min", "argmax", "argmin", "any", "prod"}
-_REDUCTIONS |= {"var", "var_mean", "prepare_softmax_online", "copy_"}
-_REDUCTIONS |= {"_low_memory_max_pool_with_offsets", "max_pool2d_with_indices_backward"}
-_REDUCTIONS |= {"avg_pool2d", "avg_pool2d_backward", "_low_memory_max_pool_offsets_to_indices"}
-UPDATES = {"scatter", "scatter_add", "scatter_reduce", "index_put", "_unsafe_index_put"}
-"""These store their first operand, and then write into it."""
-_DRAWS = {"rand", "randn", "randint"}
-_LOOKUPS = {"index", "gather", "embedding"}
+Stored = Literal["all", "likely", "planned"] | Collection[Node]
+"""Which values get memory: each one, as in eager mode; those that Inductor is likely to store;
+those that a plan has it store, since that lowers the peak; or the given ones."""
+STORED = "fxgraft_stored"
+"""In ``meta``, keeps a node from being inlined."""
 _BROADCAST = 8
 _MOST_READS = 4
 _WORTH_STORING = 1.5
-_SLOW_ON_A_CPU = {"exp", "log", "log1p", "log2", "log10", "sigmoid", "tanh"}
 
 
-class Step:
+class Value:
     """One computation of a node's value."""
 
-    def __init__(self, node: Node, inputs: list[Step]) -> None:
+    def __init__(self, node: Node, inputs: list[Value]) -> None:
         self.node = self.host = node
         """It runs for its host: itself, or the first node of the backward that needs it again."""
-        self.inputs, self.users, self.is_fused = inputs, list[Step](), False
+        self.inputs, self.users, self.is_fused = inputs, list[Value](), False
         self.storages = _storages(node)
         """The bytes of each fake storage of its results."""
-        self.name = bare_name(node.target) if is_call(node) else ""
         self.bases = [s for s in inputs if not self.storages.keys().isdisjoint(s.storages)]
-        if not self.bases and _keeps_memory(node, self.name):
+        if not self.bases and _keeps_memory(node):
             # After an edit, its example value may still be a view of the node that was replaced.
             self.bases, self.storages = inputs[:1], inputs[0].storages
-        self.inlines = not self.bases and (
-            self.name in _INLINED or is_pointwise(node) or _is_one_hot(node) or _is_compared(node)
-        )
-        self.is_generated = self.inlines or self.name in _REDUCTIONS
-        self.moves_elements = self.name in _MOVES and not _is_prefix(node, self.name)
-        self.moves_elements |= self.name == "clone" and not self.bases
+        self.kind = kind_of(node)
+        self.inlines = not self.bases and self.kind in (Kind.INLINED, Kind.LOOKUP, Kind.MASK)
+        self.is_generated = self.inlines or self.kind in (Kind.STORED, Kind.UPDATE)
+        self.moves_elements = moves_elements(node) and not (self.bases and is_pointwise(node))
         for source in inputs:
             source.users.append(self)
 
-    def again(self, host: Node, inputs: list[Step]) -> Step:
+    def again(self, host: Node, inputs: list[Value]) -> Value:
         """The same computation on these copies of its inputs."""
-        step = object.__new__(Step)
-        vars(step).update(vars(self), host=host, inputs=inputs, users=[])
-        step.bases = [new for new, old in zip(inputs, self.inputs) if old in self.bases]
+        copy = object.__new__(Value)
+        vars(copy).update(vars(self), host=host, inputs=inputs, users=[])
+        copy.bases = [new for new, old in zip(inputs, self.inputs) if old in self.bases]
         for source in inputs:
-            source.users.append(step)
-        return step
+            source.users.append(copy)
+        return copy
 
 
-def steps_of(nodes: Sequence[Node], fusion: bool, frugal: bool = False) -> list[Step]:
-    """``frugal`` stores what saves memory by being stored, and else no value for a later kernel."""
-    first: dict[Node, Step] = {}
+def values_of(nodes: Sequence[Node], stored: Stored) -> list[Value]:
+    first: dict[Node, Value] = {}
     for node in nodes:
-        first[node] = Step(node, [first[n] for n in node.all_input_nodes])
-    if not fusion:
-        return list(first.values())
-    _fuse(list(first.values()))
-    if frugal:
-        _store_broadcast_lookups(list(first.values()))
-        _store_what_holds_more(list(first.values()))
-    steps = _with_recomputation(first)
-    _store_what_is_slow_to_repeat(steps, _read_apart(steps) if frugal else set())
-    return steps
+        first[node] = Value(node, [first[n] for n in node.all_input_nodes])
+    values = list(first.values())
+    if stored == "all":
+        return values
+    if not isinstance(stored, str):
+        for item in values:
+            is_fused = item.is_generated and not item.bases and item.node not in stored
+            item.is_fused = is_fused or any(base.is_fused for base in item.bases)
+        return values
+    _fuse(values)
+    if stored == "planned":
+        _store_broadcast_lookups(values)
+        _store_what_holds_more(values)
+    values = _with_recomputation(first)
+    _store_what_is_slow_to_repeat(values, _read_apart(values) if stored == "planned" else set())
+    return values
 
 
 def _storages(node: Node) -> dict[int, Any]:
     plain = (t for t in tensors(node) if t.layout == torch.strided)
     found = (t.untyped_storage() for t in plain if not hasattr(t, "__tensor_flatten__"))
-    return {storage._cdata: storage.nbytes() for storage in found}
+    return {storage_id(storage): storage.nbytes() for storage in found}
 
 
-def _keeps_memory(node: Node, name: str) -> bool:
+def _keeps_memory(node: Node) -> bool:
     """A view does, and so does a copy that changes nothing, which Inductor removes."""
     if not (node.args and is_tensor(node) and is_tensor(node.args[0])):
         return False
-    if name != "clone" or any(user.op == "output" for user in node.users):
+    is_returned = any(user.op == "output" for user in node.users)
+    if node.target is not torch.ops.aten.clone.default or is_returned:
         return is_view(node)
     return same_size(value(node).stride(), value(node.args[0]).stride())
 
 
-def _is_compared(node: Node) -> bool:
-    """Whether it draws numbers only to make a mask of them, as dropout does."""
-    if bare_name(node.target) not in _DRAWS:
-        return False
-    from torch._inductor import config
-
-    is_mask = all(getattr(value(user), "dtype", None) == torch.bool for user in node.users)
-    return is_mask and not config.fallback_random
-
-
-def _is_one_hot(node: Node) -> bool:
-    """Inductor turns a scatter of a number into a constant tensor into a comparison."""
-    if node.target is not torch.ops.aten.scatter.value:
-        return False
-    return getattr(node.args[0], "target", None) is torch.ops.aten.full.default
+def _fuse(values: Sequence[Value]) -> None:
+    stored: set[Value] = set()
+    for item in reversed(values):
+        is_mask = any(source.kind is Kind.MASK for source in item.inputs)
+        is_stated = is_pinned(item.node) or item.node.meta.get(STORED, False)
+        item.is_fused = item.inlines and not (item in stored or is_mask or is_stated)
+        if not item.is_generated and (not item.bases or item in stored):
+            stored.update(item.inputs)
+    for item in values:
+        item.is_fused |= any(base.is_fused for base in item.bases)
 
 
-def _is_prefix(node: Node, name: str) -> bool:
-    """Whether a slice keeps the leading columns, or the leading rows of a single matrix."""
-    if name not in ("slice", "slice_scatter"):
-        return False
-    named, sizes = arguments(node), [guess_size(size) for size in shape(node)]
-    dim = named["dim"] % len(sizes)
-    is_simple = dim == len(sizes) - 1 or math.prod(sizes[:dim]) == 1
-    return is_simple and named["start"] in (None, 0) and named["step"] == 1
-
-
-def _fuse(steps: Sequence[Step]) -> None:
-    stored: set[Step] = set()
-    for step in reversed(steps):
-        is_mask = any(source.name in _DRAWS and source.inlines for source in step.inputs)
-        is_stated = is_pinned(step.node) or step.node.meta.get("is_stored", False)
-        step.is_fused = step.inlines and not (step in stored or is_mask or is_stated)
-        if not step.is_generated and (not step.bases or step in stored):
-            stored.update(step.inputs)
-    for step in steps:
-        step.is_fused |= any(base.is_fused for base in step.bases)
-
-
-def _store_broadcast_lookups(steps: Sequence[Step]) -> None:
+def _store_broadcast_lookups(values: Sequence[Value]) -> None:
     """Fused into a far larger reader, such as a softmax, a lookup would run for each element."""
-    for step in steps:
-        if step.is_fused and step.name in _LOOKUPS:
-            largest = max((numel(reader.node) for reader in _readers(step)), default=0)
-            step.is_fused = largest < _BROADCAST * numel(step.node)
+    for item in values:
+        if item.is_fused and item.kind is Kind.LOOKUP:
+            largest = max((numel(reader.node) for reader in _readers(item)), default=0)
+            item.is_fused = largest < _BROADCAST * numel(item.node)
 
 
-def _store_what_holds_more(steps: Sequence[Step]) -> None:
+def _store_what_holds_more(values: Sequence[Value]) -> None:
     """Fused into several readers, a residual stream would keep each of its terms alive."""
-    holds: dict[Step, dict[Step, int]] = {}
-    for step in steps:
-        own = {key: size for source in step.inputs for key, size in holds[source].items()}
-        if step.bases:
-            step.is_fused = any(base.is_fused for base in step.bases)
-        elif step.is_fused and len(own) and len(_readers(step)) > 1:
-            step.is_fused = sum(own.values()) < _WORTH_STORING * nbytes(step.node)
-        if not (step.is_fused or step.bases):
-            own = {step: nbytes(step.node)} if is_freed(step.node) else {}
-        holds[step] = own
+    holds: dict[Value, dict[Value, int]] = {}
+    for item in values:
+        own = {key: size for source in item.inputs for key, size in holds[source].items()}
+        if item.bases:
+            item.is_fused = any(base.is_fused for base in item.bases)
+        elif item.is_fused and len(own) and len(_readers(item)) > 1:
+            item.is_fused = sum(own.values()) < _WORTH_STORING * nbytes(item.node)
+        if not (item.is_fused or item.bases):
+            own = {item: nbytes(item.node)} if is_freed(item.node) else {}
+        holds[item] = own
 
 
-def _with_recomputation(first: dict[Node, Step]) -> list[Step]:
-    """Gives the backward steps of its own for the forward's values that are not stored."""
+def _with_recomputation(first: dict[Node, Value]) -> list[Value]:
+    """Gives the backward computations of its own for the forward's values that are not stored."""
     position = {node: index for index, node in enumerate(first)}
-    forward: dict[Node, Step] = {}
-    backward: dict[Node, Step] = {}
-    steps = []
+    forward: dict[Node, Value] = {}
+    backward: dict[Node, Value] = {}
+    values = []
 
     def is_missing(node: Node) -> bool:
         return node not in backward and first[node].is_fused
@@ -182,44 +150,45 @@ def _with_recomputation(first: dict[Node, Step]) -> list[Step]:
         for node in sorted(needed, key=position.__getitem__):
             inputs = [own.get(source) or forward[source] for source in node.all_input_nodes]
             own[node] = first[node].again(host, inputs)
-            steps.append(own[node])
-    return steps
+            values.append(own[node])
+    return values
 
 
-def _read_apart(steps: Sequence[Step]) -> set[Step]:
+def _read_apart(values: Sequence[Value]) -> set[Value]:
     """The fused values that are needed on both sides of a library call."""
-    runs: dict[Step, set[int]] = {}
+    runs: dict[Value, set[int]] = {}
     run = 0
-    for step in reversed(steps):
-        if step.is_fused or step.bases:
-            runs[step] = {number for user in step.users for number in runs[user]}
+    for item in reversed(values):
+        if item.is_fused or item.bases:
+            runs[item] = {number for user in item.users for number in runs[user]}
         else:
-            run += not step.is_generated and bool(step.storages) and is_call(step.node)
-            runs[step] = {run}
-    return {step for step in steps if len(runs[step]) > 1}
+            ends_run = not item.is_generated or item.kind is Kind.UPDATE
+            run += ends_run and bool(item.storages) and is_call(item.node)
+            runs[item] = {run}
+    return {item for item in values if len(runs[item]) > 1}
 
 
-def _store_what_is_slow_to_repeat(steps: Sequence[Step], never: set[Step]) -> None:
+def _store_what_is_slow_to_repeat(values: Sequence[Value], never: set[Value]) -> None:
     """A value with several readers is stored if it takes a slow op on a CPU, or many loads."""
-    loads: dict[Step, set[Step]] = {}
-    slow: set[Step] = set()
-    for step in steps:
-        if step.bases:
-            step.is_fused = any(base.is_fused for base in step.bases)
-        loads[step] = {step} if is_tensor(step.node) else set()
-        if not step.is_fused:
+    loads: dict[Value, set[Value]] = {}
+    slow: set[Value] = set()
+    for item in values:
+        if item.bases:
+            item.is_fused = any(base.is_fused for base in item.bases)
+        loads[item] = {item} if is_tensor(item.node) else set()
+        if not item.is_fused:
             continue
-        own = {load for source in step.inputs for load in loads[source]}
-        on_cpu = any(tensor.device.type == "cpu" for tensor in tensors(step.node))
-        is_slow = step.name in _SLOW_ON_A_CPU if on_cpu else len(own) > _MOST_READS
-        is_slow |= any(s in slow and numel(s.node) >= numel(step.node) for s in step.inputs)
-        if is_slow and not step.bases and step not in never and len(_readers(step)) > 1:
-            step.is_fused = False
+        own = {load for source in item.inputs for load in loads[source]}
+        on_cpu = any(tensor.device.type == "cpu" for tensor in tensors(item.node))
+        is_slow = is_slow_on_a_cpu(item.node) if on_cpu else len(own) > _MOST_READS
+        is_slow |= any(s in slow and numel(s.node) >= numel(item.node) for s in item.inputs)
+        if is_slow and not item.bases and item not in never and len(_readers(item)) > 1:
+            item.is_fused = False
         else:
-            loads[step] = own
-            slow.update([step] * is_slow)
+            loads[item] = own
+            slow.update([item] * is_slow)
 
 
-def _readers(step: Step) -> list[Step]:
-    views = closure([step], lambda base: (user for user in base.users if base in user.bases))
+def _readers(item: Value) -> list[Value]:
+    views = closure([item], lambda base: (user for user in base.users if base in user.bases))
     return [user for view in views for user in view.users if user not in views]

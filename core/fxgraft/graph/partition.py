@@ -6,6 +6,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fxgraft.graph.values import tensors
+from fxgraft.inductor.internals.settings import aot_settings
 
 # Where ``torch.autograd.graph.region_activation_memory_budget`` leaves its value on a node.
 _ANNOTATION = "_region_activation_memory_budget"
@@ -16,7 +17,7 @@ def is_pinned(node: Node) -> bool:
     return node.meta.get("recompute") is CheckpointPolicy.MUST_SAVE
 
 
-def is_recomputed(node: Node) -> bool:
+def will_recompute(node: Node) -> bool:
     """Whether the node is tagged to be recomputed, and is not the saved end of a checkpoint."""
     if not _is_tagged(node):
         return False
@@ -36,17 +37,17 @@ def _annotated(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes if _ANNOTATION in (node.meta.get("custom") or ())]
 
 
-def saved_share(graph: Graph) -> float:
+def activation_budget(graph: Graph) -> float:
     """A region's budget, else a node's, else the global one."""
-    from torch._functorch import config
-
     for node in _annotated(graph):
         return node.meta["custom"][_ANNOTATION]
     on_nodes = (node.meta.get("memory_budget") for node in graph.nodes)
-    return next((b for b in on_nodes if isinstance(b, float)), config.activation_memory_budget)
+    return next(
+        (b for b in on_nodes if isinstance(b, float)), aot_settings().activation_memory_budget
+    )
 
 
-def set_saved_share(gm: GraphModule, share: float) -> dict[str, float]:
+def set_activation_budget(gm: GraphModule, share: float) -> dict[str, float]:
     """Returns what each node that is added later needs in its "custom" metadata."""
     # The partitioner takes the first node that names a budget, and no pass removes an input.
     next(iter(gm.graph.nodes)).meta["memory_budget"] = share

@@ -39,16 +39,18 @@ def guess_size(size: Any, assume: Mapping[Any, int] | None = None) -> int:
     if (hint := size_hint(size)) is not None and not (assume and isinstance(size, SYMBOLIC)):
         return int(hint)
     env, expr = size.node.shape_env, size.node.expr
-    known = known_symbols(env)
-    values = {}
-    for symbol in expr.free_symbols:
-        bounds = env.var_to_range.get(symbol)
-        guess = min(max(_UNKNOWN_SIZE, bounds.lower), bounds.upper) if bounds else _UNKNOWN_SIZE
-        values[symbol] = sympy.Integer((assume or {}).get(symbol, known.get(symbol, guess)))
+    values = {s: (assume or {}).get(s, guess_symbol(s, env)) for s in expr.free_symbols}
     try:
-        return max(0, int(expr.xreplace(values)))
+        return max(0, int(expr.xreplace({s: sympy.Integer(n) for s, n in values.items()})))
     except (TypeError, ArithmeticError):
         return _UNKNOWN_SIZE
+
+
+def guess_symbol(symbol: Any, env: Any) -> int:
+    if (known := known_symbols(env).get(symbol)) is not None:
+        return int(known)
+    bounds = env.var_to_range.get(symbol)
+    return int(min(max(_UNKNOWN_SIZE, bounds.lower), bounds.upper)) if bounds else _UNKNOWN_SIZE
 
 
 def known_symbols(env: Any) -> Any:

@@ -23,6 +23,7 @@ from fxgraft.graph.source import module_of
 from fxgraft.host.containment import PLUGIN_FAULTS, Containment
 from fxgraft.host.discovery import Plugin
 from fxgraft.host.instruments import Site
+from fxgraft.host.plans import Goal
 from fxgraft.host.registration import Specs
 from fxgraft.host.validation import CHECKS
 from fxgraft.inductor.gradients import output_of
@@ -44,6 +45,19 @@ class Asker(Containment):
 
     bills: dict[str, float] | None = None
     """The seconds that each plugin has taken, while an instrument wants to know."""
+
+    is_judged = False
+    """Whether the backend will hold the generated code against the goal, and report on it."""
+    _goal: Goal | None = None
+
+    @property
+    def goal(self) -> Goal | None:
+        """What the memory budget asks of this compile, unless its plugin has failed."""
+        return None if self._goal is None or self._goal.plugin in self.state.failed else self._goal
+
+    @goal.setter
+    def goal(self, goal: Goal) -> None:
+        self._goal = goal
 
     def compile_options(self) -> dict[str, Any]:
         raise NotImplementedError
@@ -152,6 +166,21 @@ class HostContext(Context):
     @property
     def compile_options(self) -> dict[str, Any]:
         return self._host.compile_options()
+
+    @property
+    def is_planned(self) -> bool:
+        return (goal := self._host.goal) is not None and goal.plans
+
+    def memory_room(self) -> int | None:
+        if (goal := self._host.goal) is None:
+            return None
+        state = self._host.state
+        room = max(0, (goal.allowed or 0) - (state.plan.peak if state.plan else goal.inductor or 0))
+        state.lends_room |= room > 0
+        return room
+
+    def is_answered(self, hook: str) -> bool:
+        return bool(self._host.implementers(hook))
 
     def module_path(self, node: Node) -> str:
         return module_of(node)

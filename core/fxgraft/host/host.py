@@ -10,7 +10,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from fxgraft import hookspecs
-from fxgraft.answers import as_names
+from fxgraft.answers import Budget, as_names
 from fxgraft.errors import PluginError, describe
 from fxgraft.host import options as typed
 from fxgraft.host.asking import Asker, Question
@@ -19,6 +19,7 @@ from fxgraft.host.discovery import Plugin, discover
 from fxgraft.host.instruments import LOADING, Instrument, Site
 from fxgraft.host.journal import Journal
 from fxgraft.host.ordering import Ordered, in_order
+from fxgraft.host.plans import Goal
 from fxgraft.host.registration import (
     Implementation,
     check_against,
@@ -66,6 +67,10 @@ class Host(Asker):
             self.plugins = in_order(
                 (p for p in plugins if p.name not in self.state.failed), "plugin"
             )
+        for plugin in reversed(self.implementers("memory_budget")):
+            for budget in self.answers_of(plugin, "memory_budget"):
+                if isinstance(budget, Budget):
+                    self.goal = Goal(plugin.name, budget)
         known = [plugin.name for plugin in self.known]
         for stray in self.settings.strays(known):
             self.settings.refuse(stray, known, self._option_names())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from fxgraft.errors import PluginWarning
 from fxgraft.report import Recorder, Remark, replay_advice
@@ -46,11 +46,21 @@ class Journal:
             )
         self._observe(remark)
 
-    def withdraw(self) -> None:
-        """Take this compile's remarks out of the reports, because it was abandoned."""
-        own = set(map(id, self.remarks))
-        for report in self.recorder.reports():
-            report.remarks[:] = [remark for remark in report.remarks if id(remark) not in own]
+    def withdraw(self, remarks: Sequence[Remark]) -> None:
+        """Take these out of the reports, because the compile that made them was abandoned."""
+        own = set(map(id, remarks))
+        for listed in (self.remarks, *(report.remarks for report in self.recorder.reports())):
+            listed[:] = [remark for remark in listed if id(remark) not in own]
+
+    def reinstate(self, remarks: Sequence[Remark]) -> None:
+        self.remarks += remarks
+        for remark in remarks:
+            self.recorder.add(remark)
+
+    def publish(self, remark: Remark) -> None:
+        """For a remark of the compiled function, of which there may be any number."""
+        remark.publish()
+        self._observe(remark)
 
     @contextlib.contextmanager
     def held(self) -> Iterator[list[tuple[Remark, bool]]]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+from collections.abc import Sequence
 
 from torch.fx import GraphModule
 
@@ -12,8 +14,15 @@ from fxgraft.host.asking import HostContext
 from fxgraft.host.discovery import Plugin
 from fxgraft.host.host import Host, Step
 from fxgraft.host.instruments import Site
-from fxgraft.host.ordering import in_order
+from fxgraft.host.ordering import Ordered, in_order
 from fxgraft.host.transaction import attempt
+
+PLACES = {
+    "joint": ("checkpoint_policy", "memory_offers", "rematerialize"),
+    "post_grad": ("match_pattern", "order_plan"),
+    "schedule": ("pin_plan",),
+}
+"""Names that keep their places in a stage's order, whether or not a step of that name runs."""
 
 
 class Pipeline:
@@ -22,7 +31,7 @@ class Pipeline:
         steps = [_step(plugin, item) for plugin in host.plugins for item in plugin.passes]
         steps += host.drivers()
         self.steps: dict[str, list[Step]] = {
-            stage: in_order((step for step in steps if step.stage == stage), "pass")
+            stage: _in_order([step for step in steps if step.stage == stage], PLACES.get(stage, ()))
             for stage in STAGES
         }
 
@@ -38,6 +47,17 @@ class Pipeline:
                         running.enter_context(instrument.around_step(step, site, gm))
                     changed |= step.run(self.host, site, gm)
         return changed
+
+
+def _in_order(steps: list[Step], places: Sequence[str]) -> list[Step]:
+    named: dict[str, Ordered] = {step.name: step for step in steps}
+    vacant = [
+        Ordered(name=name, origin="fxgraft", builtin=True) for name in places if name not in named
+    ]
+    named |= {place.name: place for place in vacant}
+    for earlier, later in itertools.pairwise(places):
+        named[later].after += (earlier,)
+    return [step for step in in_order([*steps, *vacant], "pass") if isinstance(step, Step)]
 
 
 def _step(plugin: Plugin, item: Pass) -> Step:

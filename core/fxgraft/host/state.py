@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from fxgraft.graph import Timeline
+from fxgraft.host.plans import Plan, Taken
 from fxgraft.inductor.saved_tensors import Guard
 
 
@@ -21,9 +23,18 @@ class State:
     """The outputs whose gradient a pass expects to be zero."""
     guards: set[Guard] = field(default_factory=set)
     """The saved tensors that share their memory with an input or an output."""
+    plan: Plan | None = None
+    lends_room: bool = False
+    """Whether a pass has asked for the room that the budget leaves."""
+    timelines: dict[str, Timeline] = field(default_factory=dict)
+    """That of each compiled graph, by its phase, and the plan's own as "planned"."""
 
     def as_json(self) -> dict[str, Any]:
-        return {name: sorted(items) for name, items in vars(self).items()}
+        """Less the timelines, which are large, and stored one by one."""
+        found = {name: items for name, items in vars(self).items() if name != "timelines"}
+        return {
+            name: sorted(item) if isinstance(item, set) else item for name, item in found.items()
+        }
 
     def merge(self, saved: Mapping[str, Any]) -> None:
         """Add what ``as_json`` gave in another compile."""
@@ -31,3 +42,7 @@ class State:
         self.matched.update((plugin, pattern) for plugin, pattern in saved["matched"])
         self.spared_outputs.update(map(int, saved["spared_outputs"]))
         self.guards.update(Guard(*guard) for guard in saved["guards"])
+        self.lends_room |= saved["lends_room"]
+        if saved["plan"] and not self.plan:
+            offers, *figures = saved["plan"]
+            self.plan = Plan([Taken(*taken) for taken in offers], *figures)

@@ -8,8 +8,9 @@ from typing import Any
 from torch.fx import GraphModule
 from torch.utils.checkpoint import CheckpointPolicy
 
-from fxgraft.answers import Offer, Outputs, Pass, Refuse, Scale, Split
+from fxgraft.answers import Budget, Offer, Outputs, Pass, Refuse, Scale, Split
 from fxgraft.errors import PluginError, suggest
+from fxgraft.graph import nbytes
 from fxgraft.host.options import check_schema
 from fxgraft.host.registration import declared_hooks
 from fxgraft.inductor.internals.settings import aot_settings, setting_names
@@ -70,6 +71,9 @@ def _offers(value: Any, arguments: Mapping[str, Any]) -> list[Offer] | Refuse:
     offers, graph = _list_of(Offer)(value, arguments), arguments["gm"].graph
     if any(getattr(node, "graph", None) is not graph for o in offers for node in o.values):
         raise PluginError("an Offer's values must be nodes of the graph.")
+    for offer in (offer for offer in offers if offer.kind == "compress"):
+        if offer.frees > (size := sum(map(nbytes, offer.values))):
+            raise PluginError(f"it offers to free {offer.frees} of {offer.values}'s {size} bytes.")
     return offers
 
 
@@ -92,6 +96,7 @@ CHECKS: dict[str, Check] = {
     "propagate_chunk": _first(Split, "a Split"),
     "rematerialize": _first(GraphModule, "the graph module"),
     "checkpoint_policy": _first(CheckpointPolicy, "a torch.utils.checkpoint.CheckpointPolicy"),
+    "memory_budget": _first(Budget, "a Budget"),
     "memory_offers": _offers,
     "detect_regions": _first(object, "", lambda regions, asked: contract(asked["gm"], regions)),
     "match_pattern": _first(Rewrite, "a Replacement, a Lowering", _is_rooted),

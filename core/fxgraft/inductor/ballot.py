@@ -7,10 +7,12 @@ its graph from a cache, or compiled it a second time.
 from __future__ import annotations
 
 import collections
+import contextlib
 import hashlib
 import json
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch.distributed as dist
@@ -19,6 +21,17 @@ __all__ = ["unanimous"]
 
 _PATIENCE_SECONDS = 60.0
 _rounds: collections.Counter[tuple[Any, str]] = collections.Counter()
+_results: ContextVar[dict[tuple[Any, str], set[int]] | None] = ContextVar("results", default=None)
+
+
+@contextlib.contextmanager
+def voting_once(results: dict[tuple[Any, str], set[int]]) -> Iterator[None]:
+    """For one of several compiles of a graph, of which other ranks may need more or fewer."""
+    token = _results.set(results)
+    try:
+        yield
+    finally:
+        _results.reset(token)
 
 
 def unanimous(group_name: Any, subject: str, mine: Collection[int]) -> set[int]:
@@ -27,6 +40,13 @@ def unanimous(group_name: Any, subject: str, mine: Collection[int]) -> set[int]:
     Every rank must vote, but one that names nothing does not wait. A rank that stays silent has
     loaded its graph from a cache, and is taken to run the same program as this one.
     """
+    results = {} if (known := _results.get()) is None else known
+    if (group_name, subject) not in results:
+        results[group_name, subject] = _vote(group_name, subject, mine)
+    return results[group_name, subject] & set(mine)
+
+
+def _vote(group_name: Any, subject: str, mine: Collection[int]) -> set[int]:
     group = _resolve(group_name)
     if group is None or group.size() == 1 or dist.get_backend(group) == "fake":
         return set(mine)

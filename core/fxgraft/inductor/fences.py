@@ -39,9 +39,6 @@ _MATERIALIZE = has_side_effect(torch.ops.fxgraft.materialize.default)
 _FREE_EARLY = has_side_effect(torch.ops.fxgraft.free_early.default)
 PIN = has_side_effect(torch.ops.fxgraft.pin.default)
 
-# The edges across a fence are a product of two counts, so one of them is capped.
-_MAX_AWAITED = 64
-
 
 def insert_fences(graph: Graph, before: Collection[Node], *, free_early: bool = False) -> None:
     """Put a fence before each of these nodes.
@@ -159,7 +156,11 @@ def _lower_fence() -> None:
         if follows_eager() and may_draw(getattr(operation, "op_overload", None)):
             waits.update(progress.latest)
             progress.latest = list(_buffers(operation)[:1])
-    progress.awaited = list(unread)[-_MAX_AWAITED:] or progress.awaited
+    if unread:
+        from fxgraft.inductor.barrier import Barrier
+
+        progress.awaited = [Barrier(unread, operation.get_device()).get_name()]
+        progress.done += 1
 
 
 def _lower_pin(values: Sequence[Any]) -> None:

@@ -61,14 +61,14 @@ def guard_saved(compiled: Callable[..., Any], guards: Collection[Guard]) -> Call
         outputs = compiled(*args)
         # Under the user's own hooks, as in a checkpoint, eager checks no version either.
         is_hooked = torch._C._autograd._top_saved_tensors_default_hooks(True)
-        if not is_hooked and (node := _backward_node((*args, *outputs), first)):
+        if not is_hooked and (node := backward_node((*args, *outputs), first)):
             _install(node._raw_saved_tensors, ordered, (args, outputs))
         return outputs
 
     return run
 
 
-def _backward_node(values: Sequence[Any], first: int) -> Any:
+def backward_node(values: Sequence[Any], first: int) -> Any:
     """The compiled backward, among the autograd nodes that were made since number ``first``."""
     for value in reversed(values):
         pending = [value.grad_fn] if isinstance(value, Tensor) else []

@@ -30,6 +30,7 @@ MOVED = {
     "fxgraft.inductor.sizes:SizeNodes": "fxgraft.graph.editor:SizeNodes",
     "fxgraft.patterns.effects:written_by": "fxgraft.graph:written",
     "fxgraft.regions.contraction:ordering_edges": "fxgraft.graph:ordering_edges",
+    "fxgraft_budget.end_run.default": "fxgraft.materialize.default",
     "fxgraft_chunking.keep.default": "fxgraft.keep.default",
 }
 """Where to find the modules, the ops and the ``module:name`` paths that earlier releases saved."""

@@ -7,6 +7,7 @@ that plugin took no part, so that a test cannot pass by doing nothing.
 from fxgraft.testing.calls import Call
 from fxgraft.testing.declarations import check_observer, check_options
 from fxgraft.testing.host import Host, plugin
+from fxgraft.testing.offers import check_offers
 from fxgraft.testing.regions import check_regions
 from fxgraft.testing.rewrites import check_remat, check_rewrite
 from fxgraft.testing.rules import check_chunk_rule, check_scale_rule
@@ -17,6 +18,7 @@ __all__ = [
     "Host",
     "check_chunk_rule",
     "check_observer",
+    "check_offers",
     "check_options",
     "check_regions",
     "check_remat",

@@ -162,6 +162,7 @@ class Host:
         seen: dict[str, Sighting] | None = None,
         *,
         runnable: bool = True,
+        last_joint_step: Step | None = None,
         **overrides: Any,
     ) -> Callable[..., Any]:
         """A ``torch.compile`` backend, which puts the graphs of ``stage`` in ``seen`` by phase."""
@@ -171,6 +172,7 @@ class Host:
             gm: GraphModule, inputs: Sequence[Any], mode: str | None = None, **unused: Any
         ) -> Callable[..., Any]:
             run = DryRun(self._start(**overrides), gm, runnable=runnable)
+            run.pipeline.steps["joint"] += filter(None, [last_joint_step])
             if stage is not None and seen is not None:
                 seen.clear()
                 _watch(run, stage, seen, stop=not runnable)

@@ -76,7 +76,8 @@ def compiled_outcome(
 
     seen: dict[str, Sighting] = {}
     # Inductor then draws the random numbers that eager does.
-    backend = host._backend(stage, seen, **{"inductor.fallback_random": True}, **overrides)
+    overrides["inductor.fallback_random"] = True
+    backend = host._backend(stage, seen, **overrides)
 
     def wrap(fn: Callable[..., Any]) -> Callable[..., Any]:
         return torch.compile(fn, backend=backend, fullgraph=True, dynamic=dynamic)

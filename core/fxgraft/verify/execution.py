@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from fxgraft.graph.frozen import Frozen, FrozenNode
 from fxgraft.inductor import eager
+from fxgraft.inductor.internals import pytree
+from fxgraft.inductor.internals.modes import without_autocast
 from fxgraft.verify.rounding import with_other_rounding
 from fxgraft.verify.samples import copy_of, generate
 from fxgraft.verify.standins import StandIns
@@ -113,7 +114,7 @@ def _gradients(outputs: list[Any], leaves: dict[str, Tensor]) -> Results:
     if ends:
         # On a GPU autograd would hand the work to a thread of its own. That thread is not known to
         # be inside this compile, so an op that compiles a kernel would wait for our lock for ever.
-        with torch._C._DisableAutocast(), torch.autograd.set_multithreading_enabled(False):
+        with without_autocast(), torch.autograd.set_multithreading_enabled(False):
             found = torch.autograd.grad(ends, list(leaves.values()), tangents, allow_unused=True)
     return {
         f"the gradient of {name}": torch.zeros_like(leaf) if gradient is None else gradient

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
 
 from fxgraft.graph.frozen import Frozen, FrozenNode, Ref
 from fxgraft.graph.sizes import SYMBOLIC, known_symbols, size_hint
 from fxgraft.host.instruments import Site
 from fxgraft.inductor.eager import captured_value, inner_tensors
+from fxgraft.inductor.internals.fakes import FakeTensor
 from fxgraft.verify import samples
 from fxgraft.verify.standins import Uncheckable
 

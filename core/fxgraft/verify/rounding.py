@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from fxgraft.graph.calls import bare_name
 from fxgraft.graph.frozen import Frozen, FrozenNode
+from fxgraft.inductor.internals import pytree
 from fxgraft.verify.samples import is_plain
 
 # These round nothing, and a graph may rely on that, as in ``x == x.amax()``.

@@ -13,6 +13,7 @@ from fxgraft.graph.calls import bare_name
 from fxgraft.graph.frozen import Frozen, FrozenNode, Ref
 from fxgraft.graph.sizes import size_hint
 from fxgraft.inductor.eager import is_subclass
+from fxgraft.inductor.internals.ops import OpOverload
 
 _KEEP_INDICES = {"view", "reshape", "unsqueeze", "squeeze", "expand", "permute", "slice", "clone"}
 _KEEP_INDICES |= {"where", "convert_element_type", "_to_copy", "select", "alias"}
@@ -129,7 +130,7 @@ def index_limits(graph: Frozen) -> dict[str, Any]:
 
 def _indices(call: FrozenNode) -> list[tuple[Any, int]]:
     args, name = call.args, bare_name(call.target)
-    if not isinstance(call.target, torch._ops.OpOverload) or len(args) < 2:
+    if not isinstance(call.target, OpOverload) or len(args) < 2:
         return []
     if name == "embedding":
         return [(args[1], 0)]

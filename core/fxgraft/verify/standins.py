@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from fxgraft.errors import PluginError
 from fxgraft.graph.calls import bare_name, is_lowering
 from fxgraft.graph.collectives import COMMUNICATION, FUNCTIONAL_COLLECTIVES, ranks_in
 from fxgraft.graph.frozen import Frozen, FrozenNode
 from fxgraft.inductor.eager import SEEDED_DRAWS, compile_lowering, is_subclass
+from fxgraft.inductor.internals import pytree
+from fxgraft.inductor.internals.ops import OperatorBase
 
 _TORCH = ("aten", "prims", "mkldnn", "mkl", "onednn", "inductor", "profiler", "higher_order")
 _EFFECTS = ("with_effects", "call_torchbind", "print", "_print", "resize_storage_bytes_")
@@ -47,7 +48,7 @@ def opaque_code(graph: Frozen) -> str | None:
             return f"the tensor subclass in {call.name}"
         if call.op == "call_module":
             return f"the module {call.target}"
-        wrapped = [arg for arg in call.args if isinstance(arg, torch._ops.OperatorBase)]
+        wrapped = [arg for arg in call.args if isinstance(arg, OperatorBase)]
         for target in [call.target, *wrapped] if call.op == "call_function" else ():
             if namespace := _namespace(target):
                 if namespace not in _TORCH + COMMUNICATION and not namespace.startswith("fxgraft"):

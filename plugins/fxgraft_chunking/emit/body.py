@@ -13,13 +13,13 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.utils._pytree import tree_map_only
 
 from fxgraft.graph import is_pointwise, is_tensor, packet, shape, value
 from fxgraft_chunking.declined import Declined
 from fxgraft_chunking.emit import shortcuts
 from fxgraft_chunking.emit.builder import Builder, along
 from fxgraft_chunking.emit.packing import packing
+from fxgraft_chunking.internals import tree_map_only
 from fxgraft_chunking.plan.placement import Operand
 from fxgraft_chunking.plan.region import Region
 from fxgraft_chunking.plan.rows import Layout, is_partial

@@ -7,18 +7,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._subclasses import FakeTensorMode
 from torch.fx import Node
 
 from fxgraft.graph import guess_size, is_tensor, packet, shape, size_key, value
 from fxgraft.inductor.kernels import RowKernel
 from fxgraft_chunking.declined import Declined
 from fxgraft_chunking.emit.packing import inverse, packing, to_base
+from fxgraft_chunking.internals import FakeTensorMode
 from fxgraft_chunking.plan.placement import Operand
 from fxgraft_chunking.plan.region import Region
 from fxgraft_chunking.plan.rows import Order
 from fxgraft_chunking.rules.families import aten
-from fxgraft_chunking.runtime.program import Program, Ref, Rows, Size, Step, op_name
+from fxgraft_chunking.runtime.program import Instruction, Program, Ref, Rows, Size, op_name
 from fxgraft_chunking.runtime.stages import Stages
 
 
@@ -38,7 +38,7 @@ class Builder:
 
         Each turn of a Python loop over the rows runs on the whole chunk, so its steps repeat.
         """
-        step = Step(op_name(op), list(args), kwargs)
+        step = Instruction(op_name(op), list(args), kwargs)
         if (key := repr(step)) not in self._known:
             self._known[key] = self._append(step)
         return self._known[key]
@@ -48,7 +48,7 @@ class Builder:
         is_claimed = any(result.step == block.step for result in self.program.results)
         return self._append(self.program.steps[block.step]) if is_claimed else block
 
-    def _append(self, step: Step) -> Ref:
+    def _append(self, step: Instruction) -> Ref:
         self.program.steps.append(step)
         return Ref(len(self.program.steps) - 1)
 

@@ -6,6 +6,8 @@ import math
 import sys
 from dataclasses import dataclass
 
+import torch
+
 from fxgraft.graph import guess_size
 from fxgraft_chunking.emit.builder import Builder
 
@@ -22,8 +24,8 @@ class Scratch:
     """Of the results that are allocated only once the buffers are freed."""
 
     def bytes(self, chunk_rows: int) -> int:
-        in_kernel = min(chunk_rows, self.strip_rows) * self.per_strip_row
-        return self.fixed + max(0, chunk_rows * self.per_row + in_kernel - self.late)
+        in_kernel = torch.sym_min(chunk_rows, self.strip_rows) * self.per_strip_row
+        return self.fixed + torch.sym_max(0, chunk_rows * self.per_row + in_kernel - self.late)
 
 
 def scratch_of(builder: Builder) -> Scratch:

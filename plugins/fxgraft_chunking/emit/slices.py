@@ -30,14 +30,16 @@ from fxgraft_chunking.rules.scale_rules import is_zero
 _SLICE_OF = {aten.select_scatter: aten.select.int, aten.slice_scatter: aten.slice.Tensor}
 
 
-def slice_before_matmul(matmul: Node) -> Node | None:
-    """Returns the new matmul, if the graph reads only one slice of at most half the rows."""
-    if packet(matmul) is aten.bmm or not (chain := _chain(matmul, _only_user)):
-        return None
+def is_read_in_part(matmul: Node) -> bool:
+    """Whether the graph reads only one slice of its result, of at most half the rows."""
+    is_plain = packet(matmul) is not aten.bmm and all(len(shape(b)) == 1 for b in matmul.args[:-2])  # type: ignore[arg-type]
+    return is_plain and bool(_chain(matmul, _only_user))
+
+
+def slice_before_matmul(matmul: Node) -> Node:
+    """For one that ``is_read_in_part``. Returns the new matmul."""
     args: Any = matmul.args
-    *bias, hidden, weight = args
-    if any(len(shape(b)) != 1 for b in bias):
-        return None
+    (*bias, hidden, weight), chain = args, _chain(matmul, _only_user)
     editor = Editor(matmul.graph)
     with editor.before(chain[-1], like=matmul):
         hidden = editor.call(aten.index.Tensor, hidden, [_picked_rows(editor, matmul, chain)])

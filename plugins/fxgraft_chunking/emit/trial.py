@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch._subclasses import FakeTensorMode
-
 from fxgraft.graph import guess_size
 from fxgraft_chunking.declined import Declined
 from fxgraft_chunking.emit.body import Body
+from fxgraft_chunking.internals import FakeTensorMode
 from fxgraft_chunking.runtime.program import run_step
 
 _TRIAL_ROWS = (2, 3, 1)

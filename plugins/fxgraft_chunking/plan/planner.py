@@ -8,8 +8,9 @@ from typing import Any, Literal
 from torch.fx import Graph, Node
 
 import fxgraft
-from fxgraft.graph import flops, is_backward, saved_share, shape, size_hint
+from fxgraft.graph import flops, is_backward, shape, size_hint
 from fxgraft.inductor.kernels import has_cpp_wrapper
+from fxgraft.inductor.partitioner import activation_budget
 from fxgraft_chunking.declined import Declined
 from fxgraft_chunking.options import Options
 from fxgraft_chunking.plan.deferral import Deferral, plan_deferral
@@ -60,7 +61,7 @@ class Planner:
     def __init__(self, graph: Graph, ctx: fxgraft.Context, options: Options) -> None:
         self._ctx, self._options = ctx, options
         self._size_sources = size_sources(graph)
-        self._saves_only_inputs = ctx.phase == "joint" and saved_share(graph) == 0
+        self._saves_only_inputs = ctx.phase == "joint" and activation_budget(graph) == 0
 
     def excerpt(self, seed: Node) -> Excerpt:
         return Excerpt(seed, self._size_sources)

@@ -10,10 +10,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch.fx import Node
-from torch.utils import _pytree as pytree
 
 from fxgraft import Refuse, Scale
 from fxgraft.graph import arguments, packet, tensors
+from fxgraft_chunking.internals import tree_leaves
 from fxgraft_chunking.rules.families import CASTS, FMA, RESHAPES, aten, aten_ops, prims
 
 Rule = Callable[[Node, Mapping[Node, Scale]], Scale | Refuse]
@@ -53,7 +53,7 @@ def linear(*terms: str) -> Rule:
             elif factors:
                 products.append(factors)
         for name, argument in named.items():
-            if any(_is_scaled(leaf, scales) for leaf in pytree.tree_leaves(argument)):
+            if any(_is_scaled(leaf, scales) for leaf in tree_leaves(argument)):
                 return Refuse(f"{node.target} is not linear in its argument {name!r}")
         for factors in products:
             power = sum(_is_scaled(factor, scales) for factor in factors)

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from fxgraft.graph import never_draws
 from fxgraft.inductor.gradients import is_zero_gradient
+from fxgraft_chunking.internals import checkpoint_drops_saved_tensors
 from fxgraft_chunking.runtime.joins import partial_softmax
 from fxgraft_chunking.runtime.loop import allocate_results, run_loop
 from fxgraft_chunking.runtime.program import loads, without_gradients
@@ -37,22 +37,12 @@ def _allocate(
 
 def _loop(text: str, *arguments: Any) -> list[Tensor]:
     results = _allocate(text, *arguments)
-    if _checkpoint_drops_saved_tensors():
+    if checkpoint_drops_saved_tensors():
         needed = [t for t, spec in zip(results, loads(text).results) if not spec.for_backward]
         run_loop(needed, without_gradients(text), *arguments)
     else:
         run_loop(results, text, *arguments)
     return results
-
-
-def _checkpoint_drops_saved_tensors() -> bool:
-    """Whether this is the first of the two forwards of ``torch.utils.checkpoint``.
-
-    A selective checkpoint, which is a dispatch mode, may keep what this forward returns.
-    """
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    name = getattr(hooks[0], "__qualname__", "") if hooks else ""
-    return name.startswith("_checkpoint_hook.") and not is_in_torch_dispatch_mode()
 
 
 def _live_rows(counts: Tensor) -> tuple[Tensor, Tensor]:

@@ -12,6 +12,7 @@ from typing import Any, Literal
 import torch
 
 from fxgraft.graph import decode, encode
+from fxgraft_chunking.internals import tree_leaves
 from fxgraft_chunking.runtime.joins import partial_softmax
 
 VERSION = 3
@@ -41,7 +42,7 @@ class Size:
 
 
 @dataclass
-class Step:
+class Instruction:
     """A call of ``op``, or an input, whose arguments are positions in the loop op's ``tensors``.
 
     The input "whole" is ``tensors[i]``. The input "block" is ``tensors[i][chunk]`` or, with two
@@ -57,7 +58,7 @@ class Step:
         return self.op in ("block", "whole")
 
     def reads(self) -> list[int]:
-        leaves = torch.utils._pytree.tree_leaves((self.args, self.kwargs))
+        leaves = tree_leaves((self.args, self.kwargs))
         return [leaf.step for leaf in leaves if isinstance(leaf, Ref)]
 
 
@@ -83,7 +84,7 @@ class Result:
 
 @dataclass
 class Program:
-    steps: list[Step] = field(default_factory=list)
+    steps: list[Instruction] = field(default_factory=list)
     results: list[Result] = field(default_factory=list)
     live_rows: list[int] = field(default_factory=list)
     """If rows may be skipped: where in ``tensors`` the two results of the op ``live_rows`` are."""
@@ -108,7 +109,10 @@ def loads(text: str) -> Program:
         raise ValueError(f"this loop has format {version}, not {VERSION}. Compile the model again.")
     load = functools.partial(decode, readers=_READERS)
     return Program(
-        [Step(op, load(args), {k: load(v) for k, v in kw.items()}) for op, args, kw in steps],
+        [
+            Instruction(op, load(args), {k: load(v) for k, v in kw.items()})
+            for op, args, kw in steps
+        ],
         [Result(*load(result)) for result in results],
         *rest,
     )
@@ -143,7 +147,7 @@ def resolve(argument: Any, values: Any, rows: Any, sizes: Sequence[Any]) -> Any:
     return sizes[argument.position] if isinstance(argument, Size) else argument
 
 
-def run_step(step: Step, values: Any, rows: Any, sizes: Sequence[Any]) -> Any:
+def run_step(step: Instruction, values: Any, rows: Any, sizes: Sequence[Any]) -> Any:
     kwargs = {name: resolve(item, values, rows, sizes) for name, item in step.kwargs.items()}
     return op_named(step.op)(*resolve(step.args, values, rows, sizes), **kwargs)
 

@@ -13,9 +13,9 @@ from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensorMode
 
-from fxgraft_chunking.runtime.program import LEFT_TRANSPOSED, Program, Ref, Step, run_step
+from fxgraft_chunking.internals import FakeTensorMode
+from fxgraft_chunking.runtime.program import LEFT_TRANSPOSED, Instruction, Program, Ref, run_step
 
 _HEADS = ("aten.mm.default", "aten.addmm.default")
 _TAILS = ("aten.mm.default", LEFT_TRANSPOSED)
@@ -195,7 +195,7 @@ class Stages:
             else step.op == "whole"
         )
 
-    def _is_head(self, step: Step) -> bool:
+    def _is_head(self, step: Instruction) -> bool:
         if step.op not in _HEADS or step.kwargs:
             return False
         *bias, left, right = step.args
@@ -203,7 +203,7 @@ class Stages:
             map(self._is_weight, [*bias, right])
         )
 
-    def _sums_a_feed(self, step: Step) -> bool:
+    def _sums_a_feed(self, step: Instruction) -> bool:
         if step.op != "aten.sum.dim_IntList":
             return False
         return step.args[0].step in self.feeds and list(step.args[1] or ()) == [0]

@@ -17,6 +17,7 @@ from fxgraft.graph import (
     nbytes,
     unpacked,
 )
+from fxgraft.inductor.internals.ops import OpOverload
 
 
 def merge_duplicates(graph: Graph, nodes: Iterable[Node]) -> int:
@@ -25,7 +26,7 @@ def merge_duplicates(graph: Graph, nodes: Iterable[Node]) -> int:
     merged = []
     returned = _returned(graph)
     for node in nodes:
-        is_op = hasattr(node.target, "_schema") or unpacked(node)
+        is_op = isinstance(node.target, OpOverload) or unpacked(node)
         if not is_op or node in returned or _is_unique(node):
             continue
         # The text tells 1 from 1.0 and True, and names each input.

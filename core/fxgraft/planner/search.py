@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 
 from torch.fx import Node
 
-import fxgraft
+from fxgraft.answers import Offer
 from fxgraft.graph import closure
-from fxgraft_budget.step import Choice, Run, Step
+from fxgraft.graph.memory import Choice, Model, Run
 
 _RUNG = 0.03
 """The least share by which a plan is smaller than the one before. The model's error varies less."""
@@ -35,38 +35,64 @@ class Move:
     """At the present peak."""
     seconds: float
     kernels: frozenset[int] = frozenset()
-    edit: fxgraft.Offer | None = None
+    edit: Offer | None = None
     buffers: frozenset[int] = frozenset()
     """Those whose lives it changes or counts on. Moves that share one are not taken together."""
 
 
 class Search:
-    def __init__(self, step: Step, offers: Sequence[fxgraft.Offer]) -> None:
-        self.step = step
-        self.recomputations: dict[Node, fxgraft.Offer] = {}
+    def __init__(self, model: Model, offers: Sequence[Offer]) -> None:
+        self.model = model
+        self.recomputations: dict[Node, Offer] = {}
         for offer in sorted(offers, key=lambda offer: -offer.seconds):
             if offer.kind == "recompute":
                 self.recomputations |= dict.fromkeys(offer.values, offer)
         self._edits = [offer for offer in offers if offer.kind != "recompute"]
-        self._buffers = {id(o): frozenset(step.buffers_of(o.values)) for o in self._edits}
+        self._buffers = {id(o): frozenset(model.buffers_of(o.values)) for o in self._edits}
         self._seconds: dict[int, float] = {}
         """For each kernel that can be recomputed."""
-        for index, kernel in enumerate(step.kernels):
+        for index, kernel in enumerate(model.kernels):
             members = [kernel.node, *kernel.inlined]
             if not kernel.is_backward and all(n in self.recomputations for n in members):
                 self._seconds[index] = max(self.recomputations[n].seconds for n in members)
 
     def seconds(self, run: Run) -> float:
         """What the plan adds to the time of a step."""
-        chosen = run.choice.recomputed - self.step.given
+        chosen = run.choice.recomputed - self.model.given
         return sum(map(self._seconds.__getitem__, chosen)) + sum(
             o.seconds for o in run.choice.edits
         )
 
-    def ladder(self) -> Iterator[Run]:
+    def best(self, aim: int) -> Run:
+        """The first plan of the ladder that stays within ``aim``, or else the last."""
+        for run in self._ladder():
+            if run.peak <= aim:
+                return run
+        return self._coarsened(run)
+
+    def _coarsened(self, run: Run) -> Run:
+        """Each halving of a tile frees less and costs more. Undo those that hardly help."""
+        most, alike = run.peak * (1 + _LAST_RUNG), dict[frozenset[int], list[Offer]]()
+        for offer in sorted(self._edits, key=lambda offer: offer.seconds):
+            alike.setdefault(self._buffers[id(offer)], []).append(offer)
+        ladders = {id(o): alike[self._buffers[id(o)]] for o in run.choice.edits if o.kind == "tile"}
+        # Layers that are alike have ladders that are alike, and are tried together.
+        groups: dict[tuple[int, ...], list[list[Offer]]] = {}
+        for offer in (offer for offer in run.choice.edits if id(offer) in ladders):
+            cheaper = [other for other in ladders[id(offer)] if other.seconds < offer.seconds]
+            groups.setdefault(tuple(other.scratch for other in cheaper), []).append(cheaper)
+        for group in groups.values():
+            for offers in zip(*group):
+                moves = [Move(("coarser", 0), 0, 0, edit=offer) for offer in offers]
+                if (coarser := self.model.run(self._with(run.choice, moves))).peak <= most:
+                    run = coarser
+                    break
+        return run
+
+    def _ladder(self) -> Iterator[Run]:
         """Offers that cost nothing are in every plan."""
         free = [Move(("free", 0), 0, 0, edit=offer) for offer in self._edits if not offer.seconds]
-        rung = lowest = self.step.run(self._with(Choice(self.step.given), free))
+        rung = lowest = self.model.run(self._with(Choice(self.model.given), free))
         yield rung
         starts: Iterator[tuple[Run, set[int]]] = iter([(lowest, set())])
         for _ in range(_MOST_STARTS):
@@ -86,10 +112,10 @@ class Search:
     def _descend(self, run: Run, kept: set[int]) -> Iterator[Run]:
         """Takes moves while they help. It recomputes none of the kernels in ``kept``."""
         banned: set[tuple[str, int]] = set()
-        idle, most = 0, len(self.step.kernels)
+        idle, most = 0, len(self.model.kernels)
         yield run
         while idle < _PATIENCE and (moves := self._batch(run, kept, banned)[:most]):
-            after, idle = self.step.run(self._with(run.choice, moves)), idle + 1
+            after, idle = self.model.run(self._with(run.choice, moves)), idle + 1
             if _height(after) < _height(run):
                 if after.peak < run.peak:
                     idle, banned = 0, set()
@@ -102,13 +128,15 @@ class Search:
 
     def _undoing(self, run: Run, kept: set[int]) -> Iterator[tuple[Run, set[int]]]:
         """A long chain of copies is alive all at once. Saving one of its links cuts it in two."""
-        step, count = self.step, len(self.step.buffers)
+        model, count = self.model, len(self.model.buffers)
         copies = [b for b in run.first if b >= count and run.is_alive(b, run.slot)]
         copies.sort(key=lambda buffer: (-run.sizes[buffer], -run.first[buffer]))
-        makers = dict.fromkeys(step.maker[buffer - count] for buffer in copies)
-        for kernel in [k for k in makers if k in run.choice.recomputed - step.given][:_MOST_UNDONE]:
+        makers = dict.fromkeys(model.maker[buffer - count] for buffer in copies)
+        for kernel in [k for k in makers if k in run.choice.recomputed - model.given][
+            :_MOST_UNDONE
+        ]:
             choice = replace(run.choice, recomputed=run.choice.recomputed - {kernel})
-            yield step.run(choice), kept | {kernel}
+            yield model.run(choice), kept | {kernel}
 
     def _batch(self, run: Run, kept: set[int], banned: set[tuple[str, int]]) -> list[Move]:
         """The best moves, until they would go half the way to the next rung."""
@@ -118,7 +146,7 @@ class Search:
         moves.sort(key=lambda move: -move.frees / max(move.seconds, _FREE))
         batch: list[Move] = []
         touched: set[int] = set()
-        missing = run.peak * _RUNG / 2 * min(max(1, len(self.step.kernels) / _FINE_UP_TO) ** 2, 8)
+        missing = run.peak * _RUNG / 2 * min(max(1, len(self.model.kernels) / _FINE_UP_TO) ** 2, 8)
         for move in moves:
             if missing > 0 and touched.isdisjoint(move.buffers):
                 batch.append(move)
@@ -128,14 +156,14 @@ class Search:
 
     def _recomputing(self, run: Run) -> Iterator[Move]:
         """For each kernel whose results wait at the peak: it alone, and it with its ancestors."""
-        step, slot = self.step, run.slot
+        model, slot = self.model, run.slot
         # A call to a library would also split the run of generated kernels that holds the peak.
         start = slot
-        while start and step.kernels[run.kernels[start]].is_generated:
+        while start and model.kernels[run.kernels[start]].is_generated:
             start -= 1
         edited = {b for offer in run.choice.edits for b in self._buffers[id(offer)]}
         for kernel in self._seconds:
-            makes = step.makes[kernel]
+            makes = model.makes[kernel]
             frees = sum(
                 run.sizes[b] for b in makes if run.is_waiting(b, slot) or run.is_waiting(b, start)
             )
@@ -144,7 +172,7 @@ class Search:
             for name, kernels in (("alone", {kernel}), ("chain", self._chain(run, kernel))):
                 if name == "chain" and len(kernels) == 1:
                     continue
-                read = {b for k in kernels for b in step.reads[k] if step.maker[b] not in kernels}
+                read = {b for k in kernels for b in model.reads[k] if model.maker[b] not in kernels}
                 kept = sum(run.sizes[b] for b in read if not self._is_at_hand(run, b))
                 seconds = sum(map(self._seconds.__getitem__, kernels))
                 buffers = frozenset((*makes, *read))
@@ -152,22 +180,22 @@ class Search:
 
     def _is_at_hand(self, run: Run, buffer: int) -> bool:
         """Whether the backward can read it with no more memory at the peak."""
-        if self.step.maker[buffer] in run.choice.recomputed:
-            return buffer + len(self.step.buffers) in run.first
+        if self.model.maker[buffer] in run.choice.recomputed:
+            return buffer + len(self.model.buffers) in run.first
         return run.last[buffer] >= run.slot
 
     def _chain(self, run: Run, kernel: int) -> set[int]:
-        step, budget = self.step, iter(range(_LONGEST_CHAIN))
+        model, budget = self.model, iter(range(_LONGEST_CHAIN))
 
         def sources(reader: int) -> Iterator[int]:
-            for buffer in step.reads[reader] if next(budget, None) is not None else ():
-                if step.maker[buffer] in self._seconds and not self._is_at_hand(run, buffer):
-                    yield step.maker[buffer]
+            for buffer in model.reads[reader] if next(budget, None) is not None else ():
+                if model.maker[buffer] in self._seconds and not self._is_at_hand(run, buffer):
+                    yield model.maker[buffer]
 
         return set(closure([kernel], sources))
 
     def _editing(self, run: Run) -> Iterator[Move]:
-        step, slot, count = self.step, run.slot, len(self.step.buffers)
+        model, slot, count = self.model, run.slot, len(self.model.buffers)
         chosen = {b: offer for offer in run.choice.edits for b in self._buffers[id(offer)]}
         for index, offer in enumerate(self._edits):
             buffers = self._buffers[id(offer)]
@@ -182,9 +210,9 @@ class Search:
                 both = (b for buffer in buffers for b in (buffer, buffer + count))
                 frees = sum(run.sizes[b] for b in both if run.is_alive(b, slot))
                 kernel = run.kernels[slot]
-                if not buffers.isdisjoint(step.reads[kernel] + step.makes[kernel]):
+                if not buffers.isdisjoint(model.reads[kernel] + model.makes[kernel]):
                     frees += max((rival.scratch for rival in rivals), default=0) - offer.scratch
-                repeated = step.forward_makers(buffers) & run.choice.recomputed
+                repeated = model.forward_makers(buffers) & run.choice.recomputed
                 seconds -= sum(self._seconds.get(kernel, 0) for kernel in repeated)
             yield Move(("edit", index), frees, seconds, edit=offer, buffers=buffers)
 
@@ -197,7 +225,7 @@ class Search:
                 buffers = self._buffers[id(move.edit)]
                 edits = [o for o in edits if buffers.isdisjoint(self._buffers[id(o)])]
                 edits.append(move.edit)
-                recomputed -= self.step.forward_makers(buffers) - self.step.given
+                recomputed -= self.model.forward_makers(buffers) - self.model.given
         return Choice(frozenset(recomputed), tuple(edits))
 
 

@@ -1,0 +1,48 @@
+"""Models that the planner was not tuned on: each fits its budget, or says truly what it needs."""
+
+import pytest
+import torch
+
+from cases.families import FAMILIES
+from fxgraft.measure import peak_memory
+from support.budgets import assert_fits_or_says_what_it_needs, budgeted, measured
+from support.losses import assert_same
+
+_QUICK = [("pinn_func", 60), ("moe_captured", 40)]
+CASES = [
+    pytest.param(name, share, marks=[pytest.mark.thorough] * ((name, share) not in _QUICK))
+    for name in FAMILIES
+    for share in (40, 60)
+]
+
+
+@pytest.fixture(autouse=True)
+def dynamos_settings_restored():
+    with torch._dynamo.config.patch(
+        capture_dynamic_output_shape_ops=False, capture_scalar_outputs=False
+    ):
+        yield
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "share"), CASES)
+def test_a_family_fits_or_says_what_it_needs(name, share):
+    module, loss = FAMILIES[name]()
+    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+
+    def step(loss):
+        result = loss()
+        return result, torch.autograd.grad(
+            result, trained, materialize_grads=True
+        ) if trained else ()
+
+    plain = torch.compile(loss)
+    step(plain)
+    inductor = peak_memory(lambda: step(plain))
+    torch.compiler.reset()
+    compiled = budgeted(loss, f"{share}%")
+    actual, remarks, peak = measured(lambda: step(compiled))
+    print(f"{name} at {share}%: {peak / 2**20:.1f} MiB, Inductor {inductor / 2**20:.1f}")
+    assert_same(actual, step(loss), 2e-3)
+    assert_fits_or_says_what_it_needs(peak, share / 100 * inductor, remarks)
+    assert peak <= inductor
