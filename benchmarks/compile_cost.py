@@ -113,7 +113,7 @@ def host_time() -> None:
         return run
 
     def key(self, gm):
-        cache_key(self._host, gm)
+        cache_key(self.host, gm)
 
     def measure(layers: int, **options: object) -> tuple[float, float]:
         model = Model(VOCABULARY["idle"], layers)

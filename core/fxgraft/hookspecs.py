@@ -65,6 +65,16 @@ def observe_remark(remark: Remark) -> None:
 
 
 @hookspec(firstresult=True)
+def propose_cuts(gm: GraphModule, ctx: Context) -> Sequence[Node] | Refuse | None:
+    """Before which nodes should this graph be cut? First answer.
+
+    ``gm`` is the graph as Dynamo captured it, after the pre_grad stage: leave it as it is. The host
+    leaves out each cut that is unsound, compiles each distinct piece once, and calls the pieces in
+    order. Asked on cache hits too.
+    """
+
+
+@hookspec(firstresult=True)
 def propagate_scale(
     node: Node, scales: Mapping[Node, Scale], ctx: Context
 ) -> Scale | Refuse | None:

@@ -71,7 +71,7 @@ def test_a_warm_start_has_the_plans_of_a_cold_one(graph_caches, tmp_path, monkey
 
     model, budget = mlps(), 8 * MIB + torch.seed() % 4096
     cold = run()
-    monkeypatch.setattr("fxgraft.backend.baseline._generate", None)
+    monkeypatch.setattr("fxgraft.backend.trials.inductors_timelines", None)
     warm = run()
     assert [remark.data for remark in warm] == [remark.data for remark in cold] and len(cold) == 2
     assert [remark.cached for remark in (*cold, *warm)] == [False, False, True, True]

@@ -43,6 +43,18 @@ class StandardHost(Host):
         yield from match_pattern.steps(self)
         yield from self.outputs.steps(self)
 
+    def fork(self, source: str) -> StandardHost:
+        """A host for a piece of this one's graph. What this one has reported is not said again."""
+        host = self._another(source)
+        host.journal.withdraw(host.journal.remarks)
+        host.state.failed |= self.state.failed
+        host.unavailable |= self.unavailable
+        host.attach_explain()
+        return host
+
+    def _another(self, source: str) -> StandardHost:
+        return StandardHost(self.given, source=source, warned=self.journal.warned)
+
     def attach_explain(self) -> None:
         """Record this compile, if ``fxgraft explain`` is running."""
         verifier = self.verifier or Verifier()

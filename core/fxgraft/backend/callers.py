@@ -37,11 +37,15 @@ def is_saving() -> bool:
     return functorch_config.bundled_autograd_cache or torch._dynamo.config.caching_precompile
 
 
+def is_split_by_ddp() -> bool:
+    return getattr(torch._guards.TracingContext.try_get(), "ddp_optimizer_ctx", None) is not None
+
+
 def fixed_outputs(gm: GraphModule) -> str | None:
     """Why this graph must return what it does, and not stand-ins that only Dynamo's callers get."""
     if is_saving():
         return WHEN_SAVING
-    if getattr(torch._guards.TracingContext.try_get(), "ddp_optimizer_ctx", None) is not None:
+    if is_split_by_ddp():
         whole = InstructionTranslator.current_tx().output.graph
         last = next(filter(is_call, reversed(whole.nodes)))
         value = last.meta.get("example_value")

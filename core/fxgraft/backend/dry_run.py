@@ -14,7 +14,7 @@ from torch._inductor.virtualized import V
 from torch.fx import GraphModule, Interpreter
 from torch.utils import _pytree as pytree
 
-from fxgraft.backend import seams
+from fxgraft.backend import captured, seams
 from fxgraft.backend.assembly import StandardHost
 from fxgraft.backend.compiling import Compile
 from fxgraft.backend.config import config_patches
@@ -36,19 +36,19 @@ class DryRun(Compile):
         self.on_call: Callable[[str, Sequence[Any]], None] = lambda phase, inputs: None
 
     def compile(self, inputs: Sequence[Any], mode: str | None = None) -> Callable[..., Any]:
-        if self._host.verifier:
-            self._host.verifier.capture(inputs)
+        if self.host.verifier:
+            self.host.verifier.capture(inputs)
         settings = {"enable_autograd_cache": False}
         if not self._runnable:
             settings["force_non_lazy_backward_lowering"] = True
         with functorch_config.patch(settings):  # type: ignore[attr-defined]
             try:
-                return self.run(inputs, config_patches(mode, self._host.options.inductor))
+                return captured.run(self, inputs, config_patches(mode, self.host.options.inductor))
             except RestartAnalysis:
-                self._host.journal.remarks.clear()  # the next capture makes them again
+                self.host.journal.remarks.clear()  # the next capture makes them again
                 raise
 
-    def _can_judge(self) -> bool:
+    def can_judge(self) -> bool:
         return False
 
     def _key(self, gm: GraphModule) -> None:

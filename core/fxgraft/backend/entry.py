@@ -27,7 +27,7 @@ def backend(
     seams.warn_once(missing)
     if "backend" in missing:
         return torch._dynamo.lookup_backend("inductor")(gm, list(example_inputs))
-    from fxgraft.backend.compiling import compile_graph
+    from fxgraft.backend.captured import compile_graph
 
     compile_it = partial(compile_graph, gm, example_inputs, options, mode, missing)
     for kind in map(type, example_inputs):

@@ -26,8 +26,8 @@ from fxgraft.inductor.recording import Recording, Untraceable, Writer, record, s
 
 _TORCH_MODULES = {"torch", "torch._tensor", "torch.functional", "torch.nn.functional", "_operator"}
 _TORCH_MODULES |= {f"torch._C._{name}" for name in ("nn", "linalg", "special", "fft")}
-_CHANGE_METADATA = {"as_strided_", "detach_", "resize_", "resize_as_", "set_", "squeeze_", "t_"}
-_CHANGE_METADATA |= {"swapaxes_", "swapdims_", "transpose_", "unsqueeze_"}
+CHANGE_METADATA = {"as_strided_", "detach_", "resize_", "resize_as_", "set_", "squeeze_", "t_"}
+CHANGE_METADATA |= {"swapaxes_", "swapdims_", "transpose_", "unsqueeze_"}
 _OURS = ("val", "tensor_meta", MODE, VERBATIM, MAY_WRITE)
 
 
@@ -207,7 +207,7 @@ def _reshaped_in_place(graph: Graph) -> set[int]:
     found = set()
     for node in graph.nodes:
         name = str(getattr(node.target, "__name__", node.target)).partition(".")[0]
-        if node.op.startswith("call") and name in _CHANGE_METADATA and node.args:
+        if node.op.startswith("call") and name in CHANGE_METADATA and node.args:
             found.add(id(_example(node.args[0])))
     return found
 

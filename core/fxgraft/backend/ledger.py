@@ -94,7 +94,12 @@ class Ledger:
             for name, timeline in self._state.timelines.items()
             if (timeline.is_recorded or name == "planned") and name not in self._stored_timelines
         }
-        if rows or timelines or len(self._state.guards) > self._stored_guards:
+        if (
+            rows
+            or timelines
+            or self._state.reads_modules
+            or len(self._state.guards) > self._stored_guards
+        ):
             self._batches, self._stored_guards = self._batches + 1, len(self._state.guards)
             self._stored_timelines += timelines
             state = self._state.as_json() | {"timelines": timelines}

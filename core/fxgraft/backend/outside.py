@@ -17,5 +17,5 @@ def leave_the_backend(host: Host, entry: str, also: Collection[str] = ()) -> Non
         for plugin in host.implementers(hook):
             message = f"its hook {hook} cannot run, since {why}"
             host.remark(plugin.name, "declined", message, LOADING, data={"hook": hook})
-    unavailable = (*_NEED_THE_BACKEND, "expect_zero_gradient", "precompute", *also)
+    unavailable = ("propose_cuts", *_NEED_THE_BACKEND, "expect_zero_gradient", "precompute", *also)
     host.unavailable |= dict.fromkeys(unavailable, why)

@@ -8,7 +8,8 @@ from functools import partial
 from torch.fx import Graph, GraphModule
 
 from fxgraft.graph import Timeline, is_call, owners, results_of, timeline
-from fxgraft.graph.lifetimes import RESULT
+from fxgraft.graph.boundary import position_of
+from fxgraft.graph.lifetimes import RESULT, position_label
 from fxgraft.graph.subgraphs import is_subgraph
 from fxgraft.graph.values import leaves, nodes_in
 from fxgraft.inductor.allocations import Recording, record
@@ -47,5 +48,8 @@ class Recorder:
         return found
 
     def _outputs(self, graph: Graph) -> list[list[str]]:
-        results = results_of(graph)
-        return [[name, *[RESULT] * (index in results)] for index, name in enumerate(self._names)]
+        labels = [[name] for name in self._names]
+        for index, desc in results_of(graph).items():
+            position = position_of(getattr(desc, "grad_of", desc))
+            labels[index] += [RESULT, *([] if position is None else [position_label(position)])]
+        return labels

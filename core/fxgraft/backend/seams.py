@@ -80,7 +80,7 @@ class Seam(NamedTuple):
 _SEAMS = {
     "backend": Seam(
         "every plugin and option, so plain Inductor compiles",
-        (_loads("compiling"), _exists("torch._inductor.compile_fx:compile_fx"), _takes_patches),
+        (_loads("captured"), _exists("torch._inductor.compile_fx:compile_fx"), _takes_patches),
     ),
     "pre_grad": Seam("the pre_grad stage (patterns before autograd)", (_loads("retrace"),)),
     "joint": Seam("the joint stage", (_setting("joint"),)),

@@ -70,9 +70,9 @@ class _Guest(Compile):
     key: str | None = None
 
     def begin(self) -> None:
-        self._run_pre_grad([])
-        backward_marks.annotate_calls(self._gm)
-        self.key = self._key(self._gm)
+        self.run_pre_grad([])
+        backward_marks.annotate_calls(self.gm)
+        self.key = self._key(self.gm)
 
     def run_stage(self, stage: str, graph: Graph) -> None:
         self._phase, gm = _phase(), graph.owning_module

@@ -11,11 +11,14 @@ from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.source import LocalSource
 from torch._guards import TracingContext, tracing
 from torch._subclasses import FakeTensorMode
+from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 from torch.overrides import _get_current_function_mode_stack, _pop_mode_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
 
 from fxgraft.graph import size_key
+from fxgraft.graph.editor import copy_graph
+from fxgraft.graph.subgraphs import graph_modules
 
 Arguments = Sequence[Any]
 
@@ -41,6 +44,21 @@ def _numbers(argument: Any) -> Sequence[Any]:
         return [argument] if isinstance(argument, (int, torch.SymInt)) else []
     is_strided = argument.layout == torch.strided
     return [*argument.shape, *argument.stride()] if is_strided else argument.shape
+
+
+def has_other_symbols(old: Arguments, new: Arguments) -> bool:
+    envs = [{x.node.shape_env for x in each if isinstance(x, torch.SymInt)} for each in (old, new)]
+    return envs[0] != envs[1]
+
+
+def with_examples(gm: GraphModule, examples: Arguments) -> GraphModule:
+    """A copy of a captured graph for a later compile, whose symbols are others."""
+    gm = copy_graph(gm)
+    for node in (node for module in graph_modules(gm) for node in module.graph.nodes):
+        node.meta.pop("unbacked_bindings", None)
+    for node, example in zip(gm.graph.find_nodes(op="placeholder"), examples):
+        node.meta["example_value"] = example
+    return gm
 
 
 @contextlib.contextmanager

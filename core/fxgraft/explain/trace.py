@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 
 from fxgraft.answers import STAGES
 from fxgraft.explain import listing, memory
+from fxgraft.graph import Timeline
 from fxgraft.graph.frozen import Freezer
 from fxgraft.graph.snapshot import Snapshot
 from fxgraft.graph.subgraphs import is_subgraph
@@ -66,13 +67,15 @@ class Trace(Instrument):
         self.untouched: dict[str, Any] | None = None
         """The memory of the step as it was captured, if a pre_grad pass has changed it."""
         self._tiled_bytes = 0
+        self.timelines: Callable[[], Mapping[str, Timeline]] = lambda: host.state.timelines
+        """By phase. Those of a graph that is cut are joined from its pieces', once these exist."""
 
     def note_untouched(self, joint: GraphModule) -> None:
         self.untouched = memory.curve(Freezer()(joint))
 
     def peak(self) -> dict[str, Any] | None:
         """What is alive at the peak of the graphs that are compiled, if any was."""
-        return memory.peak(self.host.state.timelines, self._tiled_bytes)
+        return memory.peak(self.timelines(), self._tiled_bytes)
 
     @contextlib.contextmanager
     def around_stage(self, site: Site, gm: GraphModule) -> Iterator[None]:

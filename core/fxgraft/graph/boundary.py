@@ -15,6 +15,8 @@ from fxgraft.graph.aliasing import aliased, reads_only_sizes, views_of, written
 from fxgraft.graph.facts import is_backward, is_tangent
 from fxgraft.graph.values import is_tensor
 
+PRIVATE = "fxgraft_private"
+"""In ``meta``, says that an input comes from another piece, where no caller can reach it."""
 _SAVED = "SavedForBackwards"
 
 
@@ -91,7 +93,7 @@ def exposed_input(node: Node) -> Node | None:
     while (base := aliased(node)) is not None:
         node = base
     is_input = node.op == "placeholder" and is_tensor(node) and not is_tangent(node)
-    return node if is_input and not is_read_by_backward(node) else None
+    return node if is_input and not (node.meta.get(PRIVATE) or is_read_by_backward(node)) else None
 
 
 def position_of(desc: Any) -> int | None:

@@ -50,6 +50,8 @@ class Allocation:
     module: str = ""
     is_input: bool = False
     """Whether the graph is handed it, as a backward is a saved tensor. Then it is not counted."""
+    position: int | None = None
+    """For an input, its place among the captured graph's inputs; for a tangent, its output's."""
     outputs: list[str] = field(default_factory=list)
     """The names under which it leaves the graph."""
     users: list[Node] = field(default_factory=list)
@@ -153,6 +155,11 @@ class Timeline:
         return replace(cls(**saved), allocations=rows)
 
 
+def position_label(position: int) -> str:
+    """Among an allocation's outputs: it is that output of a forward, or that input's gradient."""
+    return f"#{position}"
+
+
 def add_up(spans: Iterable[tuple[int, int, int]], length: int) -> list[int]:
     """For each step, the sum of the sizes whose first and last steps lie around it."""
     changes = [0] * (length + 1)
@@ -193,9 +200,9 @@ class Sizer:
 
 
 def evaluate(formula: str, sizes: Sizes) -> int:
-    return max(0, math.ceil(eval(_compiled(formula), {"math": math}, sizes)))
+    return max(0, math.ceil(eval(compiled_formula(formula), {"math": math}, sizes)))
 
 
 @functools.lru_cache(maxsize=4096)
-def _compiled(formula: str) -> Any:
+def compiled_formula(formula: str) -> Any:
     return compile(formula, "<size>", "eval")

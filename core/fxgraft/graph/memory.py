@@ -6,6 +6,7 @@ where torch's partitioner puts it, and where a plan keeps it.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -71,12 +72,18 @@ class Run:
     """The first slot of the backward that reads it."""
     backward_starts: int | None = None
     live: list[int] = field(default_factory=list)
+    held: int = 0
+    """From the forward to the backward."""
     peak: int = 0
+    """With what the model's ``repeats`` add."""
     slot: int = 0
     """Where the peak is."""
 
     def is_alive(self, buffer: int, slot: int) -> bool:
         return self.first.get(buffer, slot + 1) <= slot <= self.last[buffer]
+
+    def is_held(self, buffer: int) -> bool:
+        return self.first.get(buffer, math.inf) < (self.backward_starts or 0) <= self.last[buffer]
 
     def is_waiting(self, buffer: int, slot: int) -> bool:
         """Whether only a later kernel of the backward keeps it alive."""
@@ -92,14 +99,17 @@ class Model:
         *,
         spared: Collection[Node] = (),
         unseen: Mapping[str, int] | None = None,
+        repeats: int = 0,
     ) -> None:
         """``unseen`` has further bytes that are alive while a kernel runs, by its node's name.
+        What the forward holds counts ``repeats`` more times in the peak, for other calls' sake.
 
         A model of a plan counts only on the sharing of memory that is sure. Any other counts on all
         that Inductor might find, so that what is compared with it does not look better than it is.
         """
         nodes = list(graph.nodes if isinstance(graph, Graph) else graph)
         self._sizer, self._is_plan = sizer, stored == "planned"
+        self.repeats = repeats
         handed = (n for n in nodes if n.op == "placeholder" and is_tensor(n) and is_freed(n))
         inputs = {
             node: Buffer(value(node).numel() * value(node).element_size(), node)
@@ -161,12 +171,13 @@ class Model:
         run = Run(choice, sizes * 2)
         self._lay_out(run, recomputed)
         self._free(run)
-        spans = (span for buffer, span in self._spans(run) if buffer not in self._handed)
-        scratch = self._scratch(choice)
-        held = add_up(spans, len(run.kernels))
-        run.live = [size + scratch[kernel] for size, kernel in zip(held, run.kernels)]
-        run.peak = max(run.live, default=0)
-        run.slot = run.live.index(run.peak) if run.live else 0
+        spans = [span for buffer, span in self._spans(run) if buffer not in self._handed]
+        scratch, start = self._scratch(choice), run.backward_starts or 0
+        alive = add_up(spans, len(run.kernels))
+        run.live = [size + scratch[kernel] for size, kernel in zip(alive, run.kernels)]
+        run.held = sum(size for size, first, last in spans if first < start <= last)
+        run.slot = run.live.index(highest := max(run.live)) if run.live else (highest := 0)
+        run.peak = highest + self.repeats * run.held
         return run
 
     def timeline(self, run: Run) -> Timeline:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 
 import torch
 from torch.fx import Node
@@ -17,6 +19,7 @@ REPLACED_MODULES = "fxgraft_modules"
 _FRAME = re.compile(r'^ *File "(.+?)", line (\d+)(?=,|$)', re.MULTILINE | re.DOTALL)
 _VARIABLE = re.compile(r"[LG]\['args'\]\[\d+\]|[LG]\['[^']*'\]")
 _PART = re.compile(r"'([^']*)'|(\w+)")
+_on_read: ContextVar[Callable[[], None] | None] = ContextVar("on_read", default=None)
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 
 
@@ -33,6 +36,21 @@ def module_of(node: Node) -> str:
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
     paths = [_dotted(path) for path, _ in (stack or {}).values()]
     return paths[-1] if paths else ""
+
+
+@contextlib.contextmanager
+def noting_reads(note: Callable[[], None]) -> Iterator[None]:
+    """Call ``note`` whenever a plugin asks for a node's module."""
+    token = _on_read.set(note)
+    try:
+        yield
+    finally:
+        _on_read.reset(token)
+
+
+def note_read() -> None:
+    if note := _on_read.get():
+        note()
 
 
 def modules_of(nodes: Iterable[Node]) -> list[str]:

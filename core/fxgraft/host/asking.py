@@ -19,7 +19,7 @@ from fxgraft.errors import PluginError, describe, suggest
 from fxgraft.graph import source_of
 from fxgraft.graph.facts import SPARED
 from fxgraft.graph.snapshot import metadata_kept
-from fxgraft.graph.source import module_of
+from fxgraft.graph.source import module_of, note_read
 from fxgraft.host.containment import PLUGIN_FAULTS, Containment
 from fxgraft.host.discovery import Plugin
 from fxgraft.host.instruments import Site
@@ -183,6 +183,7 @@ class HostContext(Context):
         return bool(self._host.implementers(hook))
 
     def module_path(self, node: Node) -> str:
+        note_read()
         return module_of(node)
 
     def remark(

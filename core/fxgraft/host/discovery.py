@@ -21,6 +21,8 @@ from fxgraft.inductor.torch_passes import is_torch_pass
 
 GROUP = "fxgraft"
 OPTIONAL_GROUP = "fxgraft.optional"
+WITH_HOOK = "fxgraft.with."
+"""An optional plugin that is also in this group for a hook is on if a plugin answers that hook."""
 
 
 @dataclass(kw_only=True, eq=False)
@@ -74,6 +76,12 @@ def discover(settings: Settings) -> list[Plugin]:
         plugin.enabled &= plugin.name not in options.disable
     check_unique((plugin for plugin in plugins if plugin.enabled), "plugin")
     return sorted(plugins, key=lambda plugin: plugin.name)
+
+
+def companions(hooks: Iterable[str]) -> set[str]:
+    """The names of the optional plugins that go with these hooks."""
+    points = importlib_metadata.entry_points()
+    return {point.name for hook in hooks for point in points.select(group=WITH_HOOK + hook)}
 
 
 def _installed(point: importlib_metadata.EntryPoint) -> Plugin:

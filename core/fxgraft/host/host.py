@@ -15,7 +15,7 @@ from fxgraft.errors import PluginError, describe
 from fxgraft.host import options as typed
 from fxgraft.host.asking import Asker, Question
 from fxgraft.host.containment import PLUGIN_FAULTS
-from fxgraft.host.discovery import Plugin, discover
+from fxgraft.host.discovery import Plugin, companions, discover
 from fxgraft.host.instruments import LOADING, Instrument, Site
 from fxgraft.host.journal import Journal
 from fxgraft.host.ordering import Ordered, in_order
@@ -51,14 +51,15 @@ class Host(Asker):
         warned: set[str] | None = None,
     ) -> None:
         """``source`` stands in where a remark has no line. ``warned`` is as in ``Journal``."""
-        self.settings = typed.Settings.read(options)
+        self.given, self.settings = options, typed.Settings.read(options)
         super().__init__(self.settings.host, Journal(self._observe, warned), source)
         self.plugins, self.specs = [], declared_hooks(hookspecs)
         self.unavailable, self.advice = {}, {}
         self.instruments += self._make_instruments()
         self.known = discover(self.settings)
         with self.journal.held():  # until the observers are known
-            plugins = self._import_all()
+            plugins = self._import([plugin for plugin in self.known if plugin.enabled], [])
+            plugins = self._import(self._companions(plugins), plugins)
             for plugin in plugins:
                 self._contain(plugin, self._declare_hooks)
             for plugin in plugins:
@@ -104,10 +105,21 @@ class Host(Asker):
             return {"graph_passes": [Implementation(lambda: passes, ())]}
         return implemented_hooks(plugin.namespace)
 
-    def _import_all(self) -> list[Plugin]:
-        loaded: list[Plugin] = []
-        installed_first = sorted(self.known, key=lambda plugin: plugin.distribution is None)
-        for plugin in (plugin for plugin in installed_first if plugin.enabled):
+    def _companions(self, loaded: list[Plugin]) -> list[Plugin]:
+        """``only`` names all that is wanted, so it leaves them off."""
+        optional = [plugin for plugin in self.known if plugin.optional and not plugin.enabled]
+        if self.options.only is not None or not any(p.optional or not p.builtin for p in loaded):
+            return []
+        names = companions({hook for plugin in loaded for hook in plugin.hooks})
+        names -= {*self.options.disable, *(plugin.name for plugin in loaded)}
+        found = [plugin for plugin in optional if plugin.name in names]
+        for plugin in found:
+            plugin.enabled = True
+        return found
+
+    def _import(self, plugins: list[Plugin], loaded: list[Plugin]) -> list[Plugin]:
+        """Add these to the ``loaded`` ones, those that are installed first."""
+        for plugin in sorted(plugins, key=lambda plugin: plugin.distribution is None):
             try:
                 plugin.namespace = plugin.load()
             except PLUGIN_FAULTS as error:

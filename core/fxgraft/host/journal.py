@@ -24,7 +24,7 @@ class Journal:
         self.keep: Callable[[], None] = lambda: None
         """Puts the latest remarks in the cache entry that is being made, if there is one."""
         self._observe = observe
-        self._warned = set() if warned is None else warned
+        self.warned = set() if warned is None else warned
         self._held: list[tuple[Remark, bool]] | None = None
 
     def add(self, remark: Remark, *, warn: bool = True) -> None:
@@ -35,8 +35,8 @@ class Journal:
         self.recorder.add(remark)
         # Whoever asks for verify must hear what it let through, with no report open too.
         log.log(logging.WARNING if "unchecked" in remark.data else logging.INFO, "%s", remark)
-        if warn and remark.status == "failed" and remark.plugin not in self._warned:
-            self._warned.add(remark.plugin)
+        if warn and remark.status == "failed" and remark.plugin not in self.warned:
+            self.warned.add(remark.plugin)
             warnings.warn(
                 f"fxgraft plugin {remark}. The compile goes on without it. Set "
                 f"disable=[{remark.plugin!r}] to silence this, or on_error='raise' to debug it."

@@ -26,6 +26,26 @@ class Goal:
     """False if the graph may fit as it is."""
     unseen: Mapping[str, int] = field(default_factory=dict)
     """What generated code has shown of each kernel's memory, beyond the model's figure."""
+    repeats: int = 0
+    """How often what the forward holds counts again, for the other calls of this piece."""
+    surveys: bool = False
+    """Whether to stop at the ladder of plans, which ``Surveyed`` then carries out."""
+
+
+class Rung(NamedTuple):
+    """One of a graph's plans, by the model."""
+
+    aim: int | None
+    """The aim that leads to it. None leaves the graph as it is."""
+    forward: int
+    held: int
+    backward: int
+    seconds: float
+
+
+class Surveyed(BaseException):
+    def __init__(self, ladder: Sequence[Rung]) -> None:
+        self.ladder = ladder
 
 
 class Taken(NamedTuple):

@@ -23,6 +23,8 @@ class State:
     """The outputs whose gradient a pass expects to be zero."""
     guards: set[Guard] = field(default_factory=set)
     """The saved tensors that share their memory with an input or an output."""
+    reads_modules: bool = False
+    """Whether a plugin has asked for a node's module, and so may treat layers differently."""
     plan: Plan | None = None
     lends_room: bool = False
     """Whether a pass has asked for the room that the budget leaves."""
@@ -42,6 +44,7 @@ class State:
         self.matched.update((plugin, pattern) for plugin, pattern in saved["matched"])
         self.spared_outputs.update(map(int, saved["spared_outputs"]))
         self.guards.update(Guard(*guard) for guard in saved["guards"])
+        self.reads_modules |= saved["reads_modules"]
         self.lends_room |= saved["lends_room"]
         if saved["plan"] and not self.plan:
             offers, *figures = saved["plan"]

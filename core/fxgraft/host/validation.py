@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch.fx import GraphModule
@@ -65,6 +65,11 @@ def _fits_graph(outputs: Outputs, arguments: Mapping[str, Any]) -> None:
         raise PluginError("Outputs takes nodes of the graph, and a function of their values.")
 
 
+def _are_nodes(nodes: Sequence[Any], arguments: Mapping[str, Any]) -> None:
+    if any(getattr(node, "graph", None) is not arguments["gm"].graph for node in nodes):
+        raise PluginError("a cut is a node of the graph, the first one after it.")
+
+
 def _offers(value: Any, arguments: Mapping[str, Any]) -> list[Offer] | Refuse:
     if isinstance(value, Refuse):
         return value
@@ -96,6 +101,7 @@ CHECKS: dict[str, Check] = {
     "propagate_chunk": _first(Split, "a Split"),
     "rematerialize": _first(GraphModule, "the graph module"),
     "checkpoint_policy": _first(CheckpointPolicy, "a torch.utils.checkpoint.CheckpointPolicy"),
+    "propose_cuts": _first(Sequence, "a list of nodes", _are_nodes),
     "memory_budget": _first(Budget, "a Budget"),
     "memory_offers": _offers,
     "detect_regions": _first(object, "", lambda regions, asked: contract(asked["gm"], regions)),

@@ -23,9 +23,11 @@ from torch._inductor.virtualized import V
 from torch.fx import Graph, Node
 from torch.fx.node import has_side_effect
 
+from fxgraft.graph.boundary import position_of
 from fxgraft.graph.facts import is_spared, is_tangent
 from fxgraft.graph.lifetimes import Allocation, Sizer, Timeline
 from fxgraft.inductor import donation, learned_sizes, workspaces
+from fxgraft.inductor.gradients import output_of
 
 _library = torch.library.Library("fxgraft", "FRAGMENT")
 _library.define("record_allocations() -> ()")
@@ -161,13 +163,18 @@ class _Reader:
         self._own[buffer.get_name()] = found
 
     def _read_inputs(self) -> None:
-        handed = self._lowering.module.graph.find_nodes(op="placeholder")
-        for node in handed if self._recording.is_backward else ():
+        for node in self._lowering.module.graph.find_nodes(op="placeholder"):
             buffer = self._lowering.graph_inputs.get(node.target)
-            if isinstance(buffer, ir.TensorBox) and not is_spared(node):
+            if (
+                isinstance(buffer, ir.TensorBox)
+                and node.target in self._lowering.graph_inputs_original
+                and not is_spared(node)
+            ):
                 original = self._lowering.graph_inputs_original[node.target]
                 found = self._allocation(original.get_numel(), original.get_layout(), 0, node)
                 found.is_input, found.role = True, "gradient" if is_tangent(node) else "saved"
+                desc = node.meta.get("desc")
+                found.position = output_of(node) if is_tangent(node) else position_of(desc)
                 self._own[node.target] = found
 
     def _read_lines(self) -> None:

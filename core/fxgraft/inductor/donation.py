@@ -6,10 +6,24 @@ that spares the saved tensors, and any other refuses such a call. This code deci
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch._guards import TracingContext
+from torch.fx import GraphModule
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from fxgraft.graph.values import tensors_in
+
+
+def can_decide_at_each_call(captured: GraphModule, patches: Mapping[str, Any]) -> bool:
+    """Not in a wrapper in C++. Nor with subclasses, whose metadata no compiler gets to see."""
+    from torch._inductor import config
+
+    values = tensors_in([node.meta.get("example_value") for node in captured.graph.nodes])
+    has_subclasses = any(map(is_traceable_wrapper_subclass, values))
+    return not (patches.get("cpp_wrapper", config.cpp_wrapper) or has_subclasses)
 
 
 def spare_if_retained(wrapper: Any) -> None:

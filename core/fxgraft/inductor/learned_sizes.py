@@ -24,9 +24,10 @@ def is_learned(symbol: str) -> bool:
 def note(variables: Mapping[str, Any]) -> None:
     """Cached code calls this, so it must stay where it is."""
     found = ((name, size) for name, size in variables.items() if type(size) is int)
-    _thread.sizes = {name: size for name, size in found if is_learned(name)}
+    sizes = vars(_thread).setdefault("sizes", {})
+    sizes |= {name: max(size, sizes.get(name, 0)) for name, size in found if is_learned(name)}
 
 
 def take() -> dict[str, int]:
-    """Those of the wrapper that this thread has run last."""
+    """The largest of each that this thread's wrappers have read since the last call."""
     return vars(_thread).pop("sizes", {})

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from fxgraft.graph.source import modules_of
+from fxgraft.graph.source import modules_of, note_read
 
 # How far an attempt got. Within a level, the number of ops that matched is added.
 WRONG_DETAIL = 10_000
@@ -47,6 +47,7 @@ class Match:
     @property
     def modules(self) -> list[str]:
         """The modules that ``nodes`` came from, named as ``ctx.module_path`` names them."""
+        note_read()
         return modules_of(self.nodes)
 
 

@@ -12,7 +12,7 @@ from torch.fx import Node
 from fxgraft.errors import PluginError
 from fxgraft.graph.editor import inherit_meta
 from fxgraft.graph.fakes import evaluate
-from fxgraft.graph.source import REPLACED_MODULES
+from fxgraft.graph.source import REPLACED_MODULES, modules_of
 from fxgraft.inductor.recording import Recording, Untraceable, Writer
 from fxgraft.patterns.match import Match, Miss
 from fxgraft.patterns.placement import Placement
@@ -60,7 +60,7 @@ class Rewrite:
         cursor = placement.before.prev
         with graph.inserting_before(placement.before):
             results = self._insert(placement, search)
-        new, modules = [], self.match.modules
+        new, modules = [], modules_of(self.match.nodes)
         while (cursor := cursor.next) is not placement.before:
             inherit_meta(cursor, self.match.node)
             cursor.meta[REPLACED_MODULES] = modules

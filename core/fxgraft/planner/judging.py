@@ -96,8 +96,12 @@ def first_goal(plugin: str, limits: Limits, *, smallest: bool = False) -> Goal:
     allowed = 0 if smallest or any(map(is_learned, own.sizes)) else limits.allowed() or 0
     headroom = 1 if not own.sizes else _HEADROOM if budget.bytes else _HEADROOM_OF_A_SHARE
     aim = min(own.peak(), int(allowed / headroom))
-    unseen = {a.name: a.size for a in own.allocations if a.role == "scratch" and a.name}
-    return Goal(plugin, budget, limits.inductor(), allowed, aim, own.peak() > allowed, unseen)
+    plans = own.peak() > allowed
+    return Goal(plugin, budget, limits.inductor(), allowed, aim, plans, workspaces(own))
+
+
+def workspaces(step: Timeline) -> dict[str, int]:
+    return {a.name: a.size for a in step.allocations if a.role == "scratch" and a.name}
 
 
 def _next_goal(trials: list[Trial], limits: Limits) -> Goal | None:

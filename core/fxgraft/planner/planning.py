@@ -19,7 +19,7 @@ from fxgraft.graph.memory import Choice, Model, Run
 from fxgraft.graph.saving import PACKED
 from fxgraft.host.host import Host
 from fxgraft.host.instruments import Edit, Site
-from fxgraft.host.plans import Goal, Plan, Taken
+from fxgraft.host.plans import Goal, Plan, Rung, Surveyed, Taken
 from fxgraft.host.transaction import attempt
 from fxgraft.inductor.internals.nodes import is_erased
 from fxgraft.planner.duplicates import merge_duplicates
@@ -34,6 +34,12 @@ def computes_only_scalars(gm: GraphModule) -> bool:
     """Then it has no memory to plan. FlexAttention's ``score_mod`` and ``mask_mod`` are such."""
     calls = (node for node in gm.graph.nodes if is_call(node) and not is_view(node))
     return all(tensor.dim() == 0 for node in calls for tensor in tensors(node))
+
+
+def _rung(search: Search, run: Run) -> Rung:
+    start = len(run.live) if run.backward_starts is None else run.backward_starts
+    forward, backward = (max(half, default=0) for half in (run.live[:start], run.live[start:]))
+    return Rung(run.peak, forward, run.held, backward, search.seconds(run))
 
 
 class Planning:
@@ -82,8 +88,8 @@ class Planning:
         return goal.budget.bytes or int(own * (goal.budget.share or 0)), own
 
     def search(self, *, may_edit: bool) -> Search:
-        unseen = self._goal.unseen if self.is_whole else {}
-        model = Model(self._gm.graph, "planned", Sizer(), unseen=unseen)
+        unseen, repeats = (self._goal.unseen, self._goal.repeats) if self.is_whole else ({}, 0)
+        model = Model(self._gm.graph, "planned", Sizer(), unseen=unseen, repeats=repeats)
         plain = model.run(Choice(model.given))
         waiting = (buffer for buffer in plain.wanted if buffer in plain.last_forward)
         holders = (model.buffers[buffer].node for buffer in sorted(waiting))
@@ -99,6 +105,8 @@ class Planning:
         return self._offered_by[id(offer)]
 
     def choose(self, search: Search, aim: int) -> Run:
+        if self._goal.surveys and self.is_whole:
+            raise Surveyed([_rung(search, run) for run in search.ladder()])
         return search.best(aim)
 
     def _merge(self, nodes: Iterable[Node]) -> bool:

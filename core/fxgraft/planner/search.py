@@ -65,7 +65,7 @@ class Search:
 
     def best(self, aim: int) -> Run:
         """The first plan of the ladder that stays within ``aim``, or else the last."""
-        for run in self._ladder():
+        for run in self.ladder():
             if run.peak <= aim:
                 return run
         return self._coarsened(run)
@@ -89,7 +89,7 @@ class Search:
                     break
         return run
 
-    def _ladder(self) -> Iterator[Run]:
+    def ladder(self) -> Iterator[Run]:
         """Offers that cost nothing are in every plan."""
         free = [Move(("free", 0), 0, 0, edit=offer) for offer in self._edits if not offer.seconds]
         rung = lowest = self.model.run(self._with(Choice(self.model.given), free))
@@ -167,6 +167,7 @@ class Search:
             frees = sum(
                 run.sizes[b] for b in makes if run.is_waiting(b, slot) or run.is_waiting(b, start)
             )
+            frees += model.repeats * sum(run.sizes[b] for b in makes if run.is_held(b))
             if not frees or kernel in run.choice.recomputed or not edited.isdisjoint(makes):
                 continue
             for name, kernels in (("alone", {kernel}), ("chain", self._chain(run, kernel))):
@@ -174,6 +175,9 @@ class Search:
                     continue
                 read = {b for k in kernels for b in model.reads[k] if model.maker[b] not in kernels}
                 kept = sum(run.sizes[b] for b in read if not self._is_at_hand(run, b))
+                if model.repeats:
+                    saved = (b for b in read if model.maker[b] not in run.choice.recomputed)
+                    kept += model.repeats * sum(run.sizes[b] for b in saved if not run.is_held(b))
                 seconds = sum(map(self._seconds.__getitem__, kernels))
                 buffers = frozenset((*makes, *read))
                 yield Move((name, kernel), frees - kept, seconds, frozenset(kernels), None, buffers)
@@ -182,7 +186,7 @@ class Search:
         """Whether the backward can read it with no more memory at the peak."""
         if self.model.maker[buffer] in run.choice.recomputed:
             return buffer + len(self.model.buffers) in run.first
-        return run.last[buffer] >= run.slot
+        return run.is_held(buffer) if self.model.repeats else run.last[buffer] >= run.slot
 
     def _chain(self, run: Run, kernel: int) -> set[int]:
         model, budget = self.model, iter(range(_LONGEST_CHAIN))
@@ -205,10 +209,11 @@ class Search:
             seconds = offer.seconds - sum(rival.seconds for rival in rivals)
             if offer.kind == "compress":
                 is_waiting = any(run.is_waiting(buffer, slot) for buffer in buffers)
-                frees = offer.frees * (is_waiting and not rivals)
+                frees = offer.frees * (is_waiting + model.repeats) * (not rivals)
             else:
                 both = (b for buffer in buffers for b in (buffer, buffer + count))
                 frees = sum(run.sizes[b] for b in both if run.is_alive(b, slot))
+                frees += model.repeats * sum(run.sizes[b] for b in buffers if run.is_held(b))
                 kernel = run.kernels[slot]
                 if not buffers.isdisjoint(model.reads[kernel] + model.makes[kernel]):
                     frees += max((rival.scratch for rival in rivals), default=0) - offer.scratch
@@ -231,4 +236,4 @@ class Search:
 
 def _height(run: Run) -> tuple[int, int]:
     """Where several kernels reach the peak, lowering one of them is progress."""
-    return run.peak, run.live.count(run.peak)
+    return run.peak, run.live.count(run.live[run.slot])

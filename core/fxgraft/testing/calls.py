@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 from fxgraft.answers import Refuse
 from fxgraft.backend.assembly import StandardHost
 from fxgraft.host.discovery import Plugin
+from fxgraft.host.options import ENVIRONMENT_VARIABLE
 from fxgraft.host.registration import Implementation
+from fxgraft.report import Remark
 
 
 @dataclass
@@ -32,9 +36,17 @@ class Call:
 class RecordingHost(StandardHost):
     """The real host, which notes each hook call in ``calls``."""
 
-    def __init__(self, options: Mapping[str, Any], calls: list[Call]) -> None:
-        self._calls = calls
-        super().__init__(options)
+    def __init__(
+        self, options: Mapping[str, Any], calls: list[Call], journals: list[list[Remark]]
+    ) -> None:
+        """The list of its remarks joins ``journals``."""
+        self._calls, self._journals = calls, journals
+        with mock.patch.dict(os.environ, {ENVIRONMENT_VARIABLE: ""}):
+            super().__init__(options)
+        journals.append(self.journal.remarks)
+
+    def _another(self, source: str) -> StandardHost:
+        return RecordingHost(self.given or {}, self._calls, self._journals)
 
     def _read_hooks(self, plugin: Plugin) -> dict[str, list[Implementation]]:
         hooks = super()._read_hooks(plugin)

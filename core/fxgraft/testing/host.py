@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import types
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.fx import GraphModule
@@ -19,7 +17,6 @@ from fxgraft.hookspecs import hookimpl
 from fxgraft.host.discovery import entry_points
 from fxgraft.host.host import Step
 from fxgraft.host.instruments import Site
-from fxgraft.host.options import ENVIRONMENT_VARIABLE
 from fxgraft.host.pipeline import Pipeline
 from fxgraft.report import Remark
 from fxgraft.testing.calls import Call, RecordingHost
@@ -150,11 +147,9 @@ class Host:
 
     def _start(self, calls: list[Call] | None = None, **overrides: Any) -> RecordingHost:
         """A real host, which like any serves one captured graph."""
-        with mock.patch.dict(os.environ, {ENVIRONMENT_VARIABLE: ""}):
-            host = RecordingHost(self._options | overrides, self.calls if calls is None else calls)
         if calls is None:
-            self._journals.append(host.journal.remarks)
-        return host
+            return RecordingHost(self._options | overrides, self.calls, self._journals)
+        return RecordingHost(self._options | overrides, calls, [])
 
     def _backend(
         self,

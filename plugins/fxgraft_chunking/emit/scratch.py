@@ -48,8 +48,9 @@ def scratch_of(builder: Builder) -> Scratch:
             fixed += size  # a partial result, or an Accumulator's second half
     if not stages.on_cpu:
         return Scratch(fixed, per_row, 0, 0, late)
-    # Inductor's C++ stores an exponential that two passes read.
-    # Several feeds are each computed apart before any of them overwrites a head.
-    count = 1 if len(stages.feeds) < 2 else 2 + len(stages.feeds)
+    # Several feeds are each computed apart before any of them overwrites a head. A reduction
+    # takes a second pass, and Inductor's C++ stores an exponential that both passes read.
+    count = len(stages.feeds) * (len(stages.feeds) > 1)
+    count += (2 if count else 1) * stages.reduces()
     strip = stages.strip_rows() or sys.maxsize
     return Scratch(fixed, per_row, strip, 4 * count * stages.widest(), late)

@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from fxgraft_chunking.internals import FakeTensorMode
+from fxgraft_chunking.internals import FakeTensorMode, tree_leaves
 from fxgraft_chunking.runtime.program import LEFT_TRANSPOSED, Instruction, Program, Ref, run_step
 
 _HEADS = ("aten.mm.default", "aten.addmm.default")
@@ -134,6 +134,12 @@ class Stages:
             stored |= {index, *steps[index].reads()}.intersection(self._kernel_steps)
         examples = (self.examples[index].untyped_storage() for index in stored)
         return sum({storage._cdata: storage.nbytes() for storage in examples}.values())
+
+    def reduces(self) -> bool:
+        """Whether a step of the kernel gives less than it reads."""
+        sizes = {i: sum(t.numel() for t in tree_leaves(e)) for i, e in self.examples.items()}
+        steps = self._program.steps
+        return any(sizes[i] < sizes[read] for i in self._kernel_steps for read in steps[i].reads())
 
     def strip_rows(self) -> int | None:
         """On a CPU the kernel takes this many rows at a time, so its temporaries stay in cache."""

@@ -1,0 +1,1 @@
+"""Cuts a captured graph into pieces, compiles each distinct one once, and calls them in order."""
