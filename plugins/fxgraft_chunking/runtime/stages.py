@@ -136,10 +136,12 @@ class Stages:
         return sum({storage._cdata: storage.nbytes() for storage in examples}.values())
 
     def reduces(self) -> bool:
-        """Whether a step of the kernel gives less than it reads."""
-        sizes = {i: sum(t.numel() for t in tree_leaves(e)) for i, e in self.examples.items()}
-        steps = self._program.steps
-        return any(sizes[i] < sizes[read] for i in self._kernel_steps for read in steps[i].reads())
+        """Whether the kernel reduces within each row. A sum over the rows takes no second pass."""
+        firsts = {step: tree_leaves(example)[0] for step, example in self.examples.items()}
+        widths = {s: t.numel() for s, t in firsts.items() if t.dim() and len(t) == self.rows}
+        steps = (step for step in self._kernel_steps if step in widths)
+        reads = ((step, read) for step in steps for read in self._program.steps[step].reads())
+        return any(widths[step] < widths.get(read, 0) for step, read in reads)
 
     def strip_rows(self) -> int | None:
         """On a CPU the kernel takes this many rows at a time, so its temporaries stay in cache."""
