@@ -8,20 +8,23 @@ python benchmarks/budget.py planning          the time to plan 80 layers
 from __future__ import annotations
 
 import argparse
-import contextlib
+import collections
 import copy
-import itertools
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._functorch import config
 
-import fxgraft
+from fxgraft.backend.pieces import cutting
+from fxgraft.backend.trials import Trials
 from fxgraft.measure import MIB, best_times, peak_memory
+from fxgraft.planner import chains
+from fxgraft.planner.planning import Planning
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from cases.trained_models import MODELS
@@ -70,44 +73,40 @@ def compare(name: str, rounds: int) -> None:
         print(f"{label:34}{peaks[label] / MIB:8.0f}{share:8.2f}{ratio:8.2f}", flush=True)
 
 
-class Planned(BaseException):
-    """Ends a compile once its plan is made."""
-
-
 def planning(peak: str) -> None:
-    """The budget's two joint passes, and chunking's between them, each with the host's checks."""
-    model, batch = MODELS["llama"](layers=80)
-    order, marks = ["remat_policy", "budget_edits", "chunking", "budget_plan"], []
+    """CPU seconds of the planner itself, and of all that a budget adds to a compile in pieces."""
+    model, batch = MODELS["llama"](layers=80, tokens=64)
+    spent = collections.Counter[str]()
 
-    def mark(gm: Any, ctx: Any) -> None:
-        marks.append(time.perf_counter())
-        if len(marks) == len(order):
-            edits, chunking, plan = (b - a for a, b in itertools.pairwise(marks))
-            print(
-                f"{len(gm.graph.nodes)} nodes, {peak}: {edits + plan:.1f} s to plan, "
-                f"and {chunking:.1f} s to chunk the loss"
-            )
-            raise Planned
+    def timed(label: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            start = time.process_time()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                spent[label] += time.process_time() - start
 
-    class Timer:
-        @fxgraft.hookimpl
-        def graph_passes(self) -> list[fxgraft.Pass]:
-            return [
-                fxgraft.Pass(f"after_{name}", mark, "joint", before=order[i + 1 :], after=[name])
-                for i, name in enumerate(order)
-            ]
+        return run
 
-    with contextlib.suppress(Planned):
-        compiled(
-            model, batch, backend="fxgraft", options={"budget.peak": peak, "plugins": [Timer()]}
-        )
+    with (
+        torch._inductor.config.patch(fx_graph_cache=False),
+        config.patch(enable_autograd_cache=False),
+        mock.patch.object(Planning, "run", timed("planning", Planning.run)),
+        mock.patch.object(chains, "cheapest", timed("planning", chains.cheapest)),
+        mock.patch.object(chains, "joined", timed("planning", chains.joined)),
+        mock.patch.object(cutting, "cut", timed("cutting", cutting.cut)),
+        mock.patch.object(Trials, "ladder", timed("ladders, traced", Trials.ladder)),
+        mock.patch.object(Trials, "of_inductor", timed("Inductor's peak", Trials.of_inductor)),
+    ):
+        timed("the first step", compiled)(model, batch, **budget(peak))
+    print("\n".join(f"{label:20}{seconds:6.1f} s" for label, seconds in spent.items()))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("cases", nargs="+", choices=[*MODELS, "planning"])
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--peak", default="25%", help="for planning")
+    parser.add_argument("--peak", default="min", help="for planning")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     for case in arguments.cases:

@@ -17,7 +17,11 @@ EVERYTHING = "\n".join(page.read_text() for page in PAGES)
 
 
 def built_ins():
-    return [plugin for plugin in Host({"enable": ["budget", "lazy"]}).plugins if plugin.builtin]
+    return [
+        plugin
+        for plugin in Host({"enable": ["budget", "layers", "lazy"]}).plugins
+        if plugin.builtin
+    ]
 
 
 def has_row(text, name):

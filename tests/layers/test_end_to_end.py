@@ -165,9 +165,11 @@ def test_a_published_architecture_matches_eager(name):
         return output.loss, output.logits, [p.grad for p in model.parameters()], [*model.buffers()]
 
     build, make_batch = MODELS[name]
-    model, batch = build().train(), make_batch(3, 14)
+    model, batch = build(layers=4).train(), make_batch(3, 14)
     host = Host(options={"only": None, "chunking.chunk_bytes": 8 * VOCAB * 4} | ON)
     twin = copy.deepcopy(model)
     with fxgraft.record():
         actual = outcome(twin, host.compile(twin))
     torch.testing.assert_close(actual, outcome(model, model), rtol=2e-4, atol=2e-4)
+    [(pieces, distinct)] = counts(host.remarks)
+    assert distinct < pieces

@@ -65,6 +65,22 @@ def test_inductor_alone_hides_nothing():
     assert in_flight(without_kernels(calls)) == [("mm", 0)] * 4
 
 
+def test_a_prefetch_takes_only_the_room_that_a_budget_leaves(monkeypatch):
+    monkeypatch.setattr(SlowLink, "strict", False)
+    inputs, weight = layer_inputs(), 256 * 256 * 4
+
+    def run(budget):
+        result, (*_, calls), remarks = generated(layers, *inputs, options={"budget.peak": budget})
+        compiled = torch.compile(layers, backend="fxgraft", options={"budget.peak": budget})
+        torch.testing.assert_close(compiled(*inputs), result)
+        assert peak_memory(lambda: compiled(*inputs)) <= budget
+        return max(count for _, count in in_flight(without_kernels(calls))), str(remarks)
+
+    assert run(4 * weight)[0] == 1
+    ahead, remarks = run(int(1.75 * weight))
+    assert ahead == 0 and "the room that the memory budget leaves" in remarks
+
+
 def test_measured_memory_stays_under_the_cap(monkeypatch):
     monkeypatch.setattr(SlowLink, "strict", False)
     inputs, weight = layer_inputs(count=6, rows=256), 256 * 256 * 4
