@@ -82,5 +82,6 @@ def test_the_changelog_begins_with_this_version():
 
 def test_a_reproducer_finds_each_name_where_it_saved_it():
     saved = json.loads((CASES / "formats" / "reproducer-1-names.json").read_text())
-    saved += [old["saved_as"] for old in RELEASE["names"].values() if "saved_as" in old]
+    kept = (old for name, old in RELEASE["names"].items() if name in surface.public_names())
+    saved += [old["saved_as"] for old in kept if "saved_as" in old]
     assert all(map(callable, map(Importer(), saved)))

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 import fxgraft
-from fxgraft.graph import closure, is_call, numel, shape, size_key, tensors
+from fxgraft.graph import closure, is_call, is_tensor, numel, shape, size_key, tensors
 from fxgraft_layers.repeats import weights_of
 
 _WIDE = 2
@@ -66,5 +66,5 @@ def _sources(node: Node) -> list[Node]:
 
 def _is_wide(product: Node) -> bool:
     operands = [source for source in product.all_input_nodes if is_call(source)]
-    is_matrix = len(tensors(product)) == 1 and len(shape(product)) > 1
+    is_matrix = is_tensor(product) and len(shape(product)) > 1
     return is_matrix and numel(product) >= _WIDE * max(map(numel, operands), default=0)

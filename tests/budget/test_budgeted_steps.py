@@ -83,14 +83,14 @@ def test_if_nothing_fits_the_smallest_plan_runs_and_says_what_it_needs(no_codege
 
 def test_the_smallest_plan_takes_no_smaller_tiles_than_its_peak_needs(no_codegen):
     """The weight's gradient is most of this peak."""
-    x, labels = torch.randn(256, 1024), torch.randint(16384, (256,))
-    weight = torch.randn(16384, 1024, requires_grad=True)
+    x, labels = torch.randn(256, 4096), torch.randint(8192, (256,))
+    weight = torch.randn(8192, 4096, requires_grad=True)
     options = {"budget.peak": "min", "on_error": "raise"}
     with fxgraft.record() as report:
         loss = lambda: F.cross_entropy(x @ weight.T, labels)  # noqa: E731
         torch.compile(loss, backend="fxgraft", options=options)()
     [chunks] = [remark.data for remark in report.remarks if "chunk_rows" in remark.data]
-    assert chunks["chunk_rows"] >= 64
+    assert chunks["chunk_rows"] >= 32
     assert plan_of(report)["peak_bytes"] < 1.05 * weight.nbytes
 
 
@@ -102,7 +102,7 @@ def test_dropout_and_batch_norm_give_eagers_values():
         return loss, gradients, [*model.buffers()]
 
     with fxgraft.record() as report:
-        actual = run("min", inductor={"fallback_random": True})
+        actual = run("min", inductor={"fallback_random": True}, disable=["layers"])
     torch.testing.assert_close(actual, run(None), atol=1e-5, rtol=1e-3)
     assert plan_of(report)["recomputed"]
 

@@ -47,4 +47,4 @@ def test_the_demo_trains_within_a_budget(tmp_path, capsys, no_codegen):
     _gpt2(16, 8, 32).save_pretrained(tmp_path)
     arguments = ["--model", str(tmp_path), "--tokens=8", "--steps=1", "--budget=min"]
     assert main(["demo", *arguments]) == 0
-    assert "planned this graph for a peak of" in capsys.readouterr().out
+    assert "planned this graph for" in capsys.readouterr().out

@@ -107,8 +107,8 @@ def test_with_no_lowering_seam_a_lowering_declines(monkeypatch):
 
 
 def test_with_no_way_in_plain_inductor_compiles(monkeypatch):
-    unload(monkeypatch, "compiling")
-    unload(monkeypatch, "adapter")
+    for module in ("captured", "compiling", "adapter"):
+        unload(monkeypatch, module)
     monkeypatch.delattr(
         importlib.import_module("torch._inductor.custom_graph_pass"), "CustomGraphPass"
     )

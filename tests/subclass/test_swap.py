@@ -41,7 +41,7 @@ def traced(**fields):
 
 
 def post_compile(metadata, graph=lambda flat: flat, saved=None, **options):
-    with scopes.compiling(Host(ONLY | options)):
+    with scopes.compiling(Host(ONLY | options), {}):
         wrapper = Wrapper(False, None, schemas.SubclassMeta(), saved)
         return wrapper.post_compile(graph, None, runtime_metadata=metadata)
 
@@ -93,14 +93,14 @@ def test_the_swap_lasts_until_the_last_of_two_threads_is_done(ran):
     metadata = traced()
 
     def second():
-        with scopes.compiling(Host(ONLY)):
+        with scopes.compiling(Host(ONLY), {}):
             entered.set()
             left.wait()
             wrapper = Wrapper(False, None, schemas.SubclassMeta(), None)
             results.append(wrapper.post_compile(len, None, runtime_metadata=metadata))
 
     thread = threading.Thread(target=second)
-    with scopes.compiling(Host(ONLY)):
+    with scopes.compiling(Host(ONLY), {}):
         thread.start()
         entered.wait()
     x = two(3)

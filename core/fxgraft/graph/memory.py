@@ -38,7 +38,7 @@ def timeline(
 
 def peak_bytes(graph: Graph, *, fusion: bool = True) -> int:
     """The most bytes that the graph holds at once, if it runs in its present order."""
-    return timeline(graph, stored="likely" if fusion else "all").peak()
+    return Model(graph, "likely" if fusion else "all", Sizer()).run(Choice()).peak
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from fxgraft.host.discovery import entry_points
 SCRIPT = "__main__"
 MOVED = {
     "fxgraft.answers:Answer": "fxgraft:Answer",
+    "fxgraft.graph.memory:live_bytes": "fxgraft.graph:live_bytes",
     "fxgraft.host.context": "fxgraft.context",
     "fxgraft.host.values": "fxgraft.values",
     "fxgraft.inductor.draws:is_opaque": "fxgraft.graph:is_custom_op",
@@ -24,7 +25,7 @@ MOVED = {
     "fxgraft.inductor.modes": "fxgraft.graph.modes",
     **{
         f"fxgraft.inductor.nodes:{name}": f"fxgraft.graph:{name}"
-        for name in ("flops", "group_size", "guess_size", "launches_kernel", "operands")
+        for name in ("flops", "group_size", "guess_size", "launches_kernel", "operands", "tensors")
     },
     "fxgraft.inductor.sizes": "fxgraft.graph",
     "fxgraft.inductor.sizes:SizeNodes": "fxgraft.graph.editor:SizeNodes",

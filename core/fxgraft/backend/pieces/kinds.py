@@ -87,20 +87,28 @@ def with_kinds(
     whole: Compile, cutting: Cutting, inputs: Sequence[Any], work: Callable[[list[Kind]], Any]
 ) -> Any:
     """``work`` compiles the kinds. If it finds that twins must not share code, it is done again."""
-    kinds = [Kind(whole, cutting, pieces, inputs) for pieces in cutting.kinds]
+    alike = cutting.kinds
+
+    def attempt() -> Any:
+        kinds = [Kind(whole, cutting, pieces, inputs) for pieces in cutting.kinds]
+        try:
+            return work(kinds)
+        except (NotAlike, RestartAnalysis):
+            for kind in kinds:
+                kind.abandon()
+            raise
+
     try:
-        return work(kinds)
-    except (NotAlike, RestartAnalysis) as error:
-        for kind in kinds:
-            kind.abandon()
-        if isinstance(error, NotAlike):
-            cutting.unshare()
-            return with_kinds(whole, cutting, inputs, work)
+        with contextlib.suppress(NotAlike):
+            return attempt()
+        cutting.unshare()
+        return attempt()
+    except RestartAnalysis:
         # Dynamo will capture again with a float made constant. Else it would for each twin too.
-        for kind in kinds:
-            for first, *twins in zip(*(piece.floats for piece in kind.pieces)):
-                for twin in twins * TensorifyState.should_specialize(first.name):
-                    TensorifyState.specialize(twin.name)
+        for floats in (each for kind in alike for each in zip(*(p.floats for p in kind))):
+            if any(TensorifyState.should_specialize(symbol.name) for symbol in floats):
+                for symbol in floats:
+                    TensorifyState.specialize(symbol.name)
         raise
 
 
