@@ -38,8 +38,9 @@ def compiled(name: str, model: nn.Module, blocks: Callable[[Any], Any]) -> nn.Mo
     """A compiled copy. By hand, each of its ``blocks`` is compiled and the rest runs eagerly."""
     model = copy.deepcopy(model)
     if name == "by hand":
-        for block in blocks(model):
-            block.compile()
+        layers = blocks(model)
+        for index, block in enumerate(layers):
+            layers[index] = torch.compile(block)
         return model
     how = {"backend": "fxgraft", "options": OPTIONS[name]} if name in OPTIONS else {}
     return torch.compile(model, **how)
@@ -102,7 +103,9 @@ def linears() -> None:
             nn.Sequential(*(nn.Linear(width, width) for _ in range(16))),
             torch.randn(rows, width),
         )
-        calls = {name: compiled(name, model, list) for name in CONTESTANTS[:3]} | {"eager": model}
+        calls = {name: compiled(name, model, lambda m: m) for name in CONTESTANTS[:3]} | {
+            "eager": model
+        }
         for parameter in (p for call in calls.values() for p in call.parameters() if hook):
             parameter.register_post_accumulate_grad_hook(hook)
         return {name: lambda call=call: call(x).sum().backward() for name, call in calls.items()}
@@ -113,7 +116,7 @@ def linears() -> None:
 
     later_steps(steps(256, 512), 100)
     for label, hook in (("a second microbatch", None), ("SGD in hooks", descend)):
-        for name, step in steps(1024, 256, hook).items():
+        for name, step in steps(1024, 32, hook).items():
             step()
             print(f"{label}, {name:12}{peak_memory(step) / MIB:8.1f} MiB")
 

@@ -124,5 +124,5 @@ MODELS = {
     "resnet": (_resnet, _images),
     "whisper": (_whisper, _audio),
 }
-"""For each name, functions that make the model with some layers, and a batch of a size and a length."""
+"""For each name: a maker of the model, by its layers, and of a batch, by size and length."""
 WITHOUT_VOCABULARY = {"vit", "resnet"}
