@@ -125,16 +125,20 @@ class Offer:
 class Budget:
     """The most that a step may allocate: some ``bytes``, or a ``share`` of Inductor's peak.
 
-    With neither, it asks for the smallest plan.
+    ``total`` bounds all tensors on the device, and ``math.inf`` there is the device's own size.
+    With none of them, it asks for the smallest plan.
     """
 
     bytes: int | None = None
     share: float | None = None
+    total: float | None = None
 
     def __post_init__(self) -> None:
         given = [figure for figure in (self.bytes, self.share) if figure is not None]
         if len(given) > 1 or not all(isinstance(f, Real) and 0 < f < math.inf for f in given):
             raise PluginError("a Budget takes either bytes or a share, above zero")
+        if self.total is not None and not (isinstance(self.total, Real) and self.total > 0):
+            raise PluginError("a Budget's total must be above zero")
 
 
 @dataclass(frozen=True)

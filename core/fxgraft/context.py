@@ -50,6 +50,14 @@ class Context(abc.ABC):
         """The bytes that a pass may add to the peak and stay within the budget; None with none."""
 
     @abc.abstractmethod
+    def assume(self, condition: Any) -> None:
+        """Say that a choice suits only sizes at which this symbolic condition holds, as it does now.
+
+        The host compiles again for a call that breaks it, and Dynamo gets no guard. The code must
+        still be right for such a call, since the host stops after a few compiles.
+        """
+
+    @abc.abstractmethod
     def is_answered(self, hook: str) -> bool:
         """Whether any plugin of this compile implements ``hook``."""
 

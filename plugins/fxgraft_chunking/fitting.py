@@ -134,12 +134,12 @@ def set_chunk_rows(plan: Plan, written: Written, chunk_rows: Any) -> None:
 
 
 def fit(seed: Node, planner: Planner, ctx: fxgraft.Context) -> Fit:
-    """Raises Declined. With a symbolic row count it guards the range in which its answer holds."""
+    """Raises Declined. With a symbolic row count it tells the host the range in which its answer holds."""
     found = write(seed, planner, ctx)
     if ctx.options.chunk_bytes is None:
         if harm := found.harm():
             found = _instead_of(found, harm, planner, ctx)
-        _guard_lower_bound(found)
+        _assume_lower_bound(found, ctx)
     before, after = found.peaks()
     found.saving = before - after
     return found
@@ -157,7 +157,7 @@ def _instead_of(first: Fit, harm: str, planner: Planner, ctx: fxgraft.Context) -
     """A plan that recomputes, if the logits are large now and it saves enough of them."""
     seed, rows = first.plan.seed, first.plan.region.rows
     if limit := next((count for count in _doubling(rows) if not first.harm(count)), None):
-        _guard(rows < limit)  # a larger batch is planned again
+        ctx.assume(rows < limit)  # a larger batch is planned again
     if first.plan.deferral and ctx.options.strategy == "auto" and numel(seed) * 4 >= SMALL_LOGITS:
         second = write(seed, planner, ctx, must_recompute=harm)
         before, after = second.peaks()
@@ -167,7 +167,7 @@ def _instead_of(first: Fit, harm: str, planner: Planner, ctx: fxgraft.Context) -
     raise Declined(f"with {guess_size(rows)} rows, {harm}. {advice}", seed)
 
 
-def _can_guard(rows: Any) -> bool:
+def _may_change(rows: Any) -> bool:
     """Not a size that data decides, nor one whose range the user has promised to Dynamo."""
     if isinstance(size_key(rows), int) or size_hint(rows) is None:
         return False
@@ -177,20 +177,16 @@ def _can_guard(rows: Any) -> bool:
 
 def _doubling(rows: Any) -> Iterator[int]:
     count = guess_size(rows)
-    while _can_guard(rows) and (count := 1 << count.bit_length()) <= _MOST_ROWS:
+    while _may_change(rows) and (count := 1 << count.bit_length()) <= _MOST_ROWS:
         yield count
 
 
-def _guard_lower_bound(found: Fit) -> None:
+def _assume_lower_bound(found: Fit, ctx: fxgraft.Context) -> None:
     rows = found.plan.region.rows
     least = guess_size(rows)
-    while _can_guard(rows) and least > 2:
+    while _may_change(rows) and least > 2:
         fewer = 1 << ((least - 1).bit_length() - 1)
         if found.harm(fewer):
-            _guard(rows >= least)
+            ctx.assume(rows >= least)
             break
         least = fewer
-
-
-def _guard(condition: Any) -> None:
-    bool(condition)  # Dynamo then compiles again for a call in which it is false

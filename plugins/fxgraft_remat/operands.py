@@ -5,11 +5,13 @@ A caller may write those before the backward, as a teacher's weights are updated
 
 from __future__ import annotations
 
+import torch
 from torch.fx import Node
 
-from fxgraft.graph import exposed_input, is_view, nbytes, reads_only_sizes
+from fxgraft.graph import exposed_input, is_view, is_weight, nbytes, reads_only_sizes
 from fxgraft.inductor.copies import keep
 
+_CAST = torch.ops.prims.convert_element_type.default
 # A copy is small if it has this many bytes at most, or this share of the node's own.
 _FEW_BYTES = 4096
 _SHARE = 1 / 64
@@ -25,6 +27,11 @@ def read_copies(node: Node) -> None:
 
 
 def _exposed(node: Node) -> list[Node]:
-    if is_view(node) or reads_only_sizes(node):
+    if is_view(node) or reads_only_sizes(node) or _casts_a_weight(node):
         return []
     return list(filter(exposed_input, node.all_input_nodes))
+
+
+def _casts_a_weight(node: Node) -> bool:
+    """Without autocast eager would save the weight itself, and its checkpoints cast it again too."""
+    return node.target is _CAST and all(map(is_weight, node.all_input_nodes))

@@ -49,6 +49,7 @@ class StandardHost(Host):
         host.journal.withdraw(host.journal.remarks)
         host.state.failed |= self.state.failed
         host.unavailable |= self.unavailable
+        host.given_sizes = self.given_sizes
         host.attach_explain()
         return host
 

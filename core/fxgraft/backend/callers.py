@@ -32,6 +32,12 @@ def is_part_of_a_function(gm: GraphModule) -> bool:
         return False
 
 
+def is_recompile() -> bool:
+    """Whether Dynamo has captured this code before, as for other sizes."""
+    compile_id = torch._guards.CompileContext.current_compile_id()
+    return bool(compile_id and compile_id.frame_compile_id)
+
+
 def is_saving() -> bool:
     """Whether the compiled function will be saved, by ``aot_compile`` or a precompile."""
     return functorch_config.bundled_autograd_cache or torch._dynamo.config.caching_precompile

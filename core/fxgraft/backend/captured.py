@@ -13,9 +13,10 @@ from fxgraft.backend.assembly import StandardHost
 from fxgraft.backend.callers import already_warned, is_saving
 from fxgraft.backend.compiling import Compile, noting_errors
 from fxgraft.backend.config import config_patches
-from fxgraft.backend.wrapping import wrap
+from fxgraft.backend.resizing import Resizing
 from fxgraft.drivers import autograd_settings
 from fxgraft.graph.source import first_source
+from fxgraft.inductor.meters import unseen
 
 
 def compile_graph(
@@ -29,7 +30,7 @@ def compile_graph(
     host.attach_explain()
     if host.verifier:
         host.verifier.capture(example_inputs)
-    with noting_errors(host):
+    with noting_errors(host), unseen():
         patches = config_patches(mode, host.options.inductor)
         return run(Compile(host, gm, missing), example_inputs, patches)
 
@@ -64,8 +65,4 @@ def _compile(whole: Compile, inputs: Sequence[Any], patches: dict[str, Any]) -> 
         from fxgraft.backend.budgeting import Budgeting
 
         return Budgeting(whole, patches, cutting).run(inputs)
-    if cutting:
-        from fxgraft.backend.pieces.kinds import compile_pieces
-
-        return (compiled := compile_pieces(whole, cutting, inputs, patches)), compiled
-    return (compiled := whole.once(whole.gm, inputs, patches)), wrap(compiled, host.state)
+    return Resizing(whole, patches, cutting).run(inputs)

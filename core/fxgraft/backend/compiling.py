@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch._dynamo.exc import RestartAnalysis
 from torch._guards import detect_fake_mode
 from torch._inductor import compile_fx, config
@@ -25,6 +26,7 @@ from fxgraft.backend.key import cache_key
 from fxgraft.backend.ledger import Ledger
 from fxgraft.errors import FxgraftError
 from fxgraft.graph import Timeline, is_tangent
+from fxgraft.graph.boundary import WEIGHT, position_of
 from fxgraft.graph.editor import copy_graph
 from fxgraft.graph.source import first_source
 from fxgraft.graph.subgraphs import is_subgraph, mark_subgraphs
@@ -55,6 +57,32 @@ def noting_errors(host: StandardHost) -> Iterator[None]:
         if advice := cache_folder_advice(error):
             raise FxgraftError(advice) from error
         raise
+
+
+class Kept:
+    """A trial's compiled graph, and what it has told the reports until it is known to be chosen."""
+
+    compiled: Any
+
+    def __init__(self, host: StandardHost) -> None:
+        self._host, self._said = host, len(host.journal.remarks)
+        self._shown = len(host.trace.stages) if host.trace else 0
+        self._stages_run = host.stages_run
+
+    def withdraw(self) -> None:
+        """A failure stands, since its plugin stays out of the other trials."""
+        host = self._host
+        self.is_cached = host.stages_run == self._stages_run
+        self._remarks = [r for r in host.journal.remarks[self._said :] if r.status != "failed"]
+        host.journal.withdraw(self._remarks)
+        if host.trace:
+            self._stages = host.trace.stages[self._shown :]
+            del host.trace.stages[self._shown :]
+
+    def reinstate(self) -> None:
+        self._host.journal.reinstate(self._remarks)
+        if self._host.trace:
+            self._host.trace.stages += self._stages
 
 
 class Compile:
@@ -209,6 +237,13 @@ class Compile:
         if verifier and self._phase != "forward":
             verifier.inputs.release()
 
+    def _mark_weights(self, joint: Graph) -> None:
+        given = [n.meta.get("example_value") for n in self.gm.graph.find_nodes(op="placeholder")]
+        weights = {i for i, x in enumerate(given) if isinstance(x, torch.nn.Parameter)}
+        for node in joint.find_nodes(op="placeholder"):
+            if not is_tangent(node) and position_of(node.meta.get("desc")) in weights:
+                node.meta[WEIGHT] = True
+
     def _run_stage(self, stage: str, graph: Graph) -> None:
         gm = graph.owning_module
         assert gm is not None
@@ -217,6 +252,7 @@ class Compile:
             self._ledger.joint_ran = True
             backward_marks.mark_nodes(graph)
             self.handover.mark(graph)
+            self._mark_weights(graph)
             is_joint = any(map(is_tangent, graph.find_nodes(op="placeholder")))
             self.pipeline.run(Site(stage, "joint" if is_joint else "inference"), gm)
             if is_joint:

@@ -98,6 +98,7 @@ class Ledger:
             rows
             or timelines
             or self._state.reads_modules
+            or self._state.assumed
             or len(self._state.guards) > self._stored_guards
         ):
             self._batches, self._stored_guards = self._batches + 1, len(self._state.guards)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch._dynamo.convert_frame import compile_lock
@@ -16,11 +17,34 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, Stateles
 from torch.overrides import _get_current_function_mode_stack, _pop_mode_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
 
-from fxgraft.graph import size_key
+from fxgraft.graph import Mode, guess_size, size_key
 from fxgraft.graph.editor import copy_graph
 from fxgraft.graph.subgraphs import graph_modules
+from fxgraft.inductor.meters import unseen
 
+T = TypeVar("T")
 Arguments = Sequence[Any]
+Numbers = tuple[int, ...]
+"""A call's sizes, at the ``Places`` of its graph."""
+MOST_VARIANTS = 10
+"""The compiles of one captured graph, for other sizes or other room."""
+
+
+class Places:
+    """Where these example inputs have sizes that vary."""
+
+    def __init__(self, examples: Arguments) -> None:
+        found = {
+            (position, index): size
+            for position, example in enumerate(examples)
+            for index, size in enumerate(_numbers(example))
+            if not isinstance(size_key(size), int)
+        }
+        self.numbering = {place: number for number, place in enumerate(found)}
+        self.hints: Numbers = tuple(map(guess_size, found.values()))
+
+    def of(self, args: Arguments) -> Numbers:
+        return tuple(int(_numbers(args[at])[index]) for at, index in self.numbering)
 
 
 class Symbols:
@@ -37,6 +61,10 @@ class Symbols:
 
     def of(self, args: Arguments) -> dict[str, int]:
         return {name: _numbers(args[at])[index] for name, (at, index) in self._places.items()}
+
+    def among(self, places: Places, sizes: Numbers) -> dict[str, int]:
+        found = ((name, places.numbering.get(place)) for name, place in self._places.items())
+        return {name: self.hints[name] if at is None else sizes[at] for name, at in found}
 
 
 def _numbers(argument: Any) -> Sequence[Any]:
@@ -61,31 +89,49 @@ def with_examples(gm: GraphModule, examples: Arguments) -> GraphModule:
     return gm
 
 
-@contextlib.contextmanager
-def tracing_again(
-    examples: Arguments, args: Arguments
-) -> Iterator[tuple[list[Any], Callable[[], Callable[[Arguments], bool]]]]:
-    """Sets up a compile outside Dynamo, for a call whose ``args`` stand for the ``examples``.
+class Later:
+    """A call, as a compile outside Dynamo needs it. It holds none of the call's tensors."""
 
-    It yields new examples, symbolic where those were. It also yields a function to call after the
-    compile, which gives a test of whether all that the compile has assumed holds for other calls.
-    """
-    env = ShapeEnv()
-    mode = FakeTensorMode(shape_env=env)
+    def __init__(self, examples: Arguments, args: Arguments) -> None:
+        """The new ``examples`` are symbolic where these were."""
+        self._env, self.sizes = ShapeEnv(), Places(examples).of(args)
+        self._fakes = FakeTensorMode(shape_env=self._env)
+        self._mode, self._context = Mode.current(), contextvars.copy_context()
+        with _apart():
+            pairs = enumerate(zip(examples, args))
+            self.examples = [_example(self._fakes, f"t{i}", *pair) for i, pair in pairs]
 
-    def guards() -> Callable[[Arguments], bool]:
-        traced = [x if isinstance(x, (torch.Tensor, torch.SymInt, int)) else None for x in fresh]
+    def compile(self, work: Callable[[], T]) -> T:
+        """With the call's modes and settings, also on autograd's thread."""
+
+        def run() -> T:
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(_apart())
+                if Mode.current() != self._mode:
+                    stack.enter_context(self._mode.entered())
+                stack.enter_context(tracing(TracingContext(self._fakes)))
+                return work()
+
+        return self._context.copy().run(run)
+
+    def guards(self) -> Callable[[Arguments], bool]:
+        """Gives a test of whether all that the compiles so far have assumed holds for a call."""
+        env, kinds = self._env, (torch.Tensor, torch.SymInt, int)
+        traced = [x if isinstance(x, kinds) else None for x in self.examples]
         code = env.produce_guards_expression(traced, ignore_static=False)  # type: ignore[arg-type]
         return lambda args: not code or env.evaluate_guards_expression(code, args)
 
+
+@contextlib.contextmanager
+def _apart() -> Iterator[None]:
+    """Out of the caller's modes, and with no effect on its random numbers or its measured memory."""
     with contextlib.ExitStack() as stack:
-        for context in (compile_lock, _disable_current_modes(), torch.random.fork_rng(devices=[])):
+        stack.enter_context(compile_lock)
+        for context in (_disable_current_modes(), torch.random.fork_rng(devices=[]), unseen()):
             stack.enter_context(context)  # type: ignore[arg-type]
         for _ in _get_current_function_mode_stack():
             stack.enter_context(_pop_mode_temporarily())
-        fresh = [_example(mode, f"t{i}", *pair) for i, pair in enumerate(zip(examples, args))]
-        with tracing(TracingContext(mode)):
-            yield fresh, guards
+        yield
 
 
 def _example(mode: Any, name: str, old: Any, real: Any) -> Any:

@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from fxgraft.backend.assembly import StandardHost
 from fxgraft.backend.baseline import inductors_timelines
-from fxgraft.backend.compiling import Compile
+from fxgraft.backend.compiling import Compile, Kept
 from fxgraft.backend.notes import remembered
 from fxgraft.graph import Allocation, Timeline
 from fxgraft.graph.editor import copy_graph
@@ -96,32 +95,6 @@ class Trials:
         return (
             key := self.compile.cache_key()
         ) and f"{key} {what} {self.sizes} {self.compile.handover}"
-
-
-class Kept:
-    """A trial's compiled graph, and what it has told the reports until it is known to be chosen."""
-
-    compiled: Any
-
-    def __init__(self, host: StandardHost) -> None:
-        self._host, self._said = host, len(host.journal.remarks)
-        self._shown = len(host.trace.stages) if host.trace else 0
-        self._stages_run = host.stages_run
-
-    def withdraw(self) -> None:
-        """A failure stands, since its plugin stays out of the other trials."""
-        host = self._host
-        self.is_cached = host.stages_run == self._stages_run
-        self._remarks = [r for r in host.journal.remarks[self._said :] if r.status != "failed"]
-        host.journal.withdraw(self._remarks)
-        if host.trace:
-            self._stages = host.trace.stages[self._shown :]
-            del host.trace.stages[self._shown :]
-
-    def reinstate(self) -> None:
-        self._host.journal.reinstate(self._remarks)
-        if self._host.trace:
-            self._host.trace.stages += self._stages
 
 
 def _copies(

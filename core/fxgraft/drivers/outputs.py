@@ -24,6 +24,10 @@ class OutputDriver:
     def __init__(self) -> None:
         self._build: Callable[[list[Any], tuple[Any, ...]], list[Any]] | None = None
 
+    @property
+    def has_replaced(self) -> bool:
+        return self._build is not None
+
     def steps(self, host: Host) -> Iterator[Step]:
         if host.implementers(HOOK):
             yield driver(host, HOOK, "pre_grad", self._run)

@@ -15,6 +15,7 @@ from fxgraft.graph.aliasing import (
 from fxgraft.graph.boundary import (
     exposed_input,
     is_read_by_backward,
+    is_weight,
     results_of,
     saved_of,
     updated_inputs,
@@ -82,6 +83,7 @@ __all__ = [
     "is_tangent",
     "is_tensor",
     "is_view",
+    "is_weight",
     "launches_kernel",
     "learns_a_size",
     "live_bytes",

@@ -16,7 +16,8 @@ from fxgraft.graph.facts import is_backward, is_tangent
 from fxgraft.graph.values import is_tensor
 
 PRIVATE = "fxgraft_private"
-"""In ``meta``, says that an input comes from another piece, where no caller can reach it."""
+"""In ``meta``, says that no caller writes an input before the backward, as one from another piece."""
+WEIGHT = "fxgraft_weight"
 _SAVED = "SavedForBackwards"
 
 
@@ -86,6 +87,13 @@ def is_read_by_backward(node: Node) -> bool:
 def _runs_late(node: Node) -> bool:
     """torch leaves the ops of a custom Function's backward with no tag."""
     return is_backward(node) or "partitioner_tag" not in node.meta
+
+
+def is_weight(node: Node) -> bool:
+    """Whether a node of a graph from after autograd is a parameter, or a view of one."""
+    while (base := aliased(node)) is not None:
+        node = base
+    return bool(node.meta.get(WEIGHT))
 
 
 def exposed_input(node: Node) -> Node | None:

@@ -54,6 +54,8 @@ class Allocation:
     """For an input, its place among the captured graph's inputs; for a tangent, its output's."""
     outputs: list[str] = field(default_factory=list)
     """The names under which it leaves the graph."""
+    added_at: int | None = None
+    """For a weight's gradient, the step after which it is freed if the weight has one already."""
     users: list[Node] = field(default_factory=list)
     """In an estimate, the node of each kernel that makes or reads it."""
 
@@ -117,8 +119,13 @@ class Timeline:
         own = [allocation for allocation in self.allocations if not allocation.is_input]
         return [allocation for allocation in own if allocation.device != "cpu"] or own
 
-    def then(self, backward: Timeline, *, holds_results: bool = True) -> Timeline:
-        """The step of this forward and its backward, during which the caller ``holds_results``."""
+    def then(
+        self, backward: Timeline, *, holds_results: bool = True, accumulates: bool = False
+    ) -> Timeline:
+        """The step of this forward and its backward, during which the caller ``holds_results``.
+
+        One that ``accumulates`` adds its gradients to those of an earlier step.
+        """
         start, end = len(self.steps), len(self.steps) + len(backward.steps) - 1
         inputs = {a.name: a for a in backward.allocations if a.is_input and a.role != "gradient"}
         joined = []
@@ -133,6 +140,8 @@ class Timeline:
             if not allocation.is_input or allocation.role == "gradient":
                 is_held = allocation.is_input and not FREES_TANGENTS
                 first, last = allocation.first + start, end if is_held else allocation.last + start
+                if accumulates and allocation.added_at is not None and not is_held:
+                    last = allocation.added_at + start
                 joined.append(replace(allocation, first=first, last=last, is_input=False))
         if holds_results:  # the loss, and the gradient of 1 that starts the backward
             device = next((a.device for a in self._counted()), "cpu")

@@ -100,16 +100,18 @@ class Model:
         spared: Collection[Node] = (),
         unseen: Mapping[str, int] | None = None,
         repeats: int = 0,
+        beside: int = 0,
     ) -> None:
         """``unseen`` has further bytes that are alive while a kernel runs, by its node's name.
         What the forward holds counts ``repeats`` more times in the peak, for other calls' sake.
+        Other code allocates ``beside`` between the forward and the backward.
 
         A model of a plan counts only on the sharing of memory that is sure. Any other counts on all
         that Inductor might find, so that what is compared with it does not look better than it is.
         """
         nodes = list(graph.nodes if isinstance(graph, Graph) else graph)
         self._sizer, self._is_plan = sizer, stored == "planned"
-        self.repeats = repeats
+        self.repeats, self._beside = repeats, beside
         handed = (n for n in nodes if n.op == "placeholder" and is_tensor(n) and is_freed(n))
         inputs = {
             node: Buffer(value(node).numel() * value(node).element_size(), node)
@@ -176,6 +178,8 @@ class Model:
         alive = add_up(spans, len(run.kernels))
         run.live = [size + scratch[kernel] for size, kernel in zip(alive, run.kernels)]
         run.held = sum(size for size, first, last in spans if first < start <= last)
+        if self._beside and start:
+            run.live[start] = max(run.live[start], run.held + self._beside)
         run.slot = run.live.index(highest := max(run.live)) if run.live else (highest := 0)
         run.peak = highest + self.repeats * run.held
         return run

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any, get_args
 
+import torch
 from torch.fx import Node
 
 from fxgraft.answers import Refuse
@@ -27,6 +28,7 @@ from fxgraft.host.plans import Goal
 from fxgraft.host.registration import Specs
 from fxgraft.host.validation import CHECKS
 from fxgraft.inductor.gradients import output_of
+from fxgraft.inductor.internals.formulas import as_python
 from fxgraft.inductor.saved_tensors import guard_for
 from fxgraft.report import Status
 
@@ -46,6 +48,8 @@ class Asker(Containment):
     bills: dict[str, float] | None = None
     """The seconds that each plugin has taken, while an instrument wants to know."""
 
+    given_sizes: Set[str] = frozenset()
+    """The symbols that the backend will read off each call's arguments."""
     is_judged = False
     """Whether the backend will hold the generated code against the goal, and report on it."""
     _goal: Goal | None = None
@@ -176,8 +180,18 @@ class HostContext(Context):
             return None
         state = self._host.state
         room = max(0, (goal.allowed or 0) - (state.plan.peak if state.plan else goal.inductor or 0))
+        room //= 1 + goal.repeats
         state.lends_room |= room > 0
         return room
+
+    def assume(self, condition: Any) -> None:
+        if not isinstance(condition, torch.SymBool):
+            return
+        names = {symbol.name for symbol in condition.node.expr.free_symbols}
+        if names <= self._host.given_sizes:
+            self._host.state.assumed.add(as_python(condition.node.expr))
+        else:
+            bool(condition)  # only Dynamo can compile again, so it gets a guard
 
     def is_answered(self, hook: str) -> bool:
         return bool(self._host.implementers(hook))

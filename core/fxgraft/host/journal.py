@@ -57,8 +57,9 @@ class Journal:
         for remark in remarks:
             self.recorder.add(remark)
 
-    def publish(self, remark: Remark) -> None:
+    def publish(self, remark: Remark, *, keep: bool = False) -> None:
         """For a remark of the compiled function, of which there may be any number."""
+        self.remarks += [remark] * keep
         remark.publish()
         self._observe(remark)
 

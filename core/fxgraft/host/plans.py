@@ -28,8 +28,24 @@ class Goal:
     """What generated code has shown of each kernel's memory, beyond the model's figure."""
     repeats: int = 0
     """How often what the forward holds counts again, for the other calls of this piece."""
+    beside: int = 0
+    """The most that other code allocates between this graph's forward and its backward."""
     surveys: bool = False
     """Whether to stop at the ladder of plans, which ``Surveyed`` then carries out."""
+
+    def figure(self, peak: int, held: int) -> int:
+        """What must stay within ``allowed``, for a plan with this peak that holds this much."""
+        return max(peak, held + self.beside) + self.repeats * held
+
+
+class Room(NamedTuple):
+    """What a step leaves to one graph. The fields are those of a ``Goal``."""
+
+    allowed: int | None
+    repeats: int = 0
+    beside: int = 0
+    is_exact: bool = False
+    """Whether to leave nothing spare for larger sizes."""
 
 
 class Rung(NamedTuple):
@@ -67,3 +83,12 @@ class Plan(NamedTuple):
     inductor: int
     """Both by the model of memory, unless the goal had Inductor's."""
     is_smallest: bool
+
+
+def together(plans: Sequence[Plan | None]) -> Plan | None:
+    """What several calls do, with no figure of memory."""
+    if not (made := [plan for plan in plans if plan]):
+        return None
+    offers = [taken for plan in made for taken in plan.offers]
+    recomputed, seconds = sum(p.recomputed for p in made), sum(p.seconds for p in made)
+    return Plan(offers, recomputed, seconds, 0, 0, all(p and p.is_smallest for p in plans))

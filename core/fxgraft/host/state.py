@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fxgraft.graph import Timeline
+from fxgraft.graph.lifetimes import evaluate
 from fxgraft.host.plans import Plan, Taken
 from fxgraft.inductor.saved_tensors import Guard
 
@@ -25,11 +26,16 @@ class State:
     """The saved tensors that share their memory with an input or an output."""
     reads_modules: bool = False
     """Whether a plugin has asked for a node's module, and so may treat layers differently."""
+    assumed: set[str] = field(default_factory=set)
+    """The conditions on sizes, as Python source, under which the plugins would choose as they did."""
     plan: Plan | None = None
     lends_room: bool = False
     """Whether a pass has asked for the room that the budget leaves."""
     timelines: dict[str, Timeline] = field(default_factory=dict)
     """That of each compiled graph, by its phase, and the plan's own as "planned"."""
+
+    def suits(self, sizes: Mapping[str, int]) -> bool:
+        return all(evaluate(formula, sizes) for formula in self.assumed)
 
     def as_json(self) -> dict[str, Any]:
         """Less the timelines, which are large, and stored one by one."""
@@ -45,6 +51,7 @@ class State:
         self.spared_outputs.update(map(int, saved["spared_outputs"]))
         self.guards.update(Guard(*guard) for guard in saved["guards"])
         self.reads_modules |= saved["reads_modules"]
+        self.assumed.update(map(str, saved["assumed"]))
         self.lends_room |= saved["lends_room"]
         if saved["plan"] and not self.plan:
             offers, *figures = saved["plan"]

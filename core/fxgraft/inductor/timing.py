@@ -21,6 +21,7 @@ from time import perf_counter
 import torch
 
 from fxgraft.formats import write_whole
+from fxgraft.inductor.meters import unseen
 from fxgraft.inductor.saving import cache_folder
 
 VERSION = 1
@@ -62,7 +63,8 @@ def _load_or_measure(subject: str, ways: Mapping[str, Callable[[], object]]) -> 
     uses_files = not config.force_disable_caches
     if uses_files and (stored := _load(path, ways)):
         return stored
-    seconds, is_trusted = _measure(ways)
+    with unseen():
+        seconds, is_trusted = _measure(ways)
     default, best = next(iter(ways)), min(seconds, key=seconds.__getitem__)
     winner = best if seconds[best] <= _MARGIN * seconds[default] else default
     logging.getLogger("fxgraft").debug("chose %s for %s: %s", winner, subject, seconds)

@@ -1,4 +1,4 @@
-"""The memory of pieces that are called in order: their joint timeline, and a plan for each."""
+"""The memory of pieces that are called in order: their joint timeline, and its moments."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fxgraft.graph import Allocation, Timeline
-from fxgraft.graph.lifetimes import RESULT, position_label
-from fxgraft.host.plans import Rung
+from fxgraft.graph.lifetimes import RESULT, Sizes, position_label
+from fxgraft.host.plans import Goal, Rung
+from fxgraft.planner.allotting import Calls
 
 Timelines = Mapping[str, Timeline]
 """By phase."""
@@ -82,6 +83,7 @@ def _forward(chain: Chain, kinds: Sequence[Timelines], as_one: bool) -> Timeline
 def _backward(chain: Chain, kinds: Sequence[Timelines]) -> Timeline:
     """Autograd keeps the first gradient that a value gets, and adds the others to that one."""
     whole, waiting = Timeline([], [], is_recorded=True), dict[str, list[Allocation]]()
+    complete: dict[str, int] = {}
     for call, (kind, inputs, outputs) in reversed([*enumerate(chain.links)]):
         if "backward" not in kinds[kind]:
             continue
@@ -98,8 +100,10 @@ def _backward(chain: Chain, kinds: Sequence[Timelines]) -> Timeline:
             for name in {values[label] for label in found.outputs if label in values} - earlier:
                 waiting.setdefault(name, []).append(found)
             whole.allocations.append(found)
-    for found in (found for held in waiting.values() for found in held):
-        found.last = len(whole.steps) - 1
+        complete |= dict.fromkeys(inputs, len(whole.steps) - 1)
+    for name, held in waiting.items():
+        for found in held:
+            found.last, found.added_at = len(whole.steps) - 1, complete[name]
     return whole
 
 
@@ -114,42 +118,30 @@ def gradient_bytes(chain: Chain, kinds: Sequence[Timelines]) -> list[int]:
     return sizes[::-1]
 
 
-def peak_of(chain: Chain, rungs: Sequence[Rung], gradients: Sequence[int]) -> int:
-    """An estimate, with this rung for each kind. A call's peak lies on what earlier ones hold."""
-    peak, held, later = 0, 0, sum(gradients)
-    for link, own in zip(chain.links, gradients):
-        rung, later = rungs[link.kind], later - own
-        peak = max(peak, held + max(rung.forward, later + rung.backward))
-        held += rung.held
-    return peak
+def calls_of(
+    chain: Chain, ladders: Sequence[Sequence[Rung]], gradients: Sequence[int], goal: Goal
+) -> tuple[list[Calls], list[int]]:
+    """Each kind's calls, and the gradients beside them. Between the halves lies eager code."""
+    groups, count = [Calls(ladder) for ladder in ladders], len(chain.links)
+    beside, later = [0] * (2 * count + 1), sum(gradients)
+    for call, (link, own) in enumerate(zip(chain.links, gradients)):
+        group, backward, later = groups[link.kind], 2 * count - call, later - own
+        group.count += 1
+        group.forwards.add(call)
+        group.backwards.add(backward)
+        group.hold(call + 1, backward)
+        group.hold(0, len(beside), goal.repeats)
+        beside[backward] = later
+    beside[count] = goal.beside
+    return groups, beside
 
 
-def cheapest(
-    chain: Chain, ladders: Sequence[Sequence[Rung]], gradients: Sequence[int], aim: int
-) -> tuple[list[int], int]:
-    """A rung of each kind's ladder, and their peak: within ``aim``, or else the lowest."""
-    calls = [sum(link.kind == kind for link in chain.links) for kind in range(len(ladders))]
-    chosen = [0] * len(ladders)
-
-    def rungs(choice: Sequence[int]) -> list[Rung]:
-        return [ladder[rung] for ladder, rung in zip(ladders, choice)]
-
-    def seconds(choice: Sequence[int]) -> float:
-        return sum(count * rung.seconds for count, rung in zip(calls, rungs(choice)))
-
-    while (peak := peak_of(chain, rungs(chosen), gradients)) > aim:
-        steps = [
-            [*chosen[:kind], lower, *chosen[kind + 1 :]]
-            for kind, ladder in enumerate(ladders)
-            for lower in range(chosen[kind] + 1, len(ladder))
-        ]
-        # Where two kinds reach the peak, neither helps by itself.
-        steps.append([min(rung + 1, len(ladder) - 1) for rung, ladder in zip(chosen, ladders)])
-        gains = [(peak - max(aim, peak_of(chain, rungs(step), gradients)), step) for step in steps]
-        if not (useful := [(gain, step) for gain, step in gains if gain > 0]):
-            if steps[-1] == chosen:
-                break
-            useful = [(1, steps[-1])]
-        now = seconds(chosen)
-        chosen = max(useful, key=lambda item: item[0] / max(seconds(item[1]) - now, 1e-9))[1]
-    return chosen, peak
+def peaks_by_call(step: Timeline, parts: Sequence[Timelines], at: Sizes) -> list[tuple[int, int]]:
+    """Those of a joined step during each call's forward and backward. ``parts`` are the calls'."""
+    live, start, end, found = step.live(at), 0, len(step.steps), []
+    for part in parts:
+        middle = start + len((part.get("forward") or part["inference"]).steps)
+        back = end - (len(part["backward"].steps) if "backward" in part else 0)
+        found.append((max(live[start:middle]), max(live[back:end], default=0)))
+        start, end = middle, back
+    return found

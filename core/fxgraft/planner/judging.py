@@ -6,15 +6,15 @@ exceeds the model's, the excess is put down to the kernels around it, and the se
 
 from __future__ import annotations
 
+import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fxgraft.answers import Budget
 from fxgraft.graph import Timeline
 from fxgraft.graph.lifetimes import Sizes
-from fxgraft.host.plans import Goal
+from fxgraft.host.plans import Goal, Room
 from fxgraft.host.state import State
 from fxgraft.inductor.learned_sizes import is_learned
 
@@ -24,35 +24,30 @@ _HEADROOM, _HEADROOM_OF_A_SHARE = 1.25, 1.05
 _WORTH_ANOTHER_PLAN = 1.1
 
 
-def step_of(timelines: Mapping[str, Timeline], *, holds_results: bool = True) -> Timeline | None:
+def step_of(timelines: Mapping[str, Timeline], **how: bool) -> Timeline | None:
     """That of a forward and its backward, or of a graph that has none."""
     if timelines.keys() >= {"forward", "backward"}:
-        return timelines["forward"].then(timelines["backward"], holds_results=holds_results)
+        return timelines["forward"].then(timelines["backward"], **how)
     return timelines.get("inference")
 
 
 class Limits:
-    """What a budget allows at any sizes, given the timelines of Inductor's own code."""
+    """The timelines of Inductor's own code, whose peak no plan may exceed."""
 
-    def __init__(self, budget: Budget, inductor: Mapping[str, Timeline], beside: int = 0) -> None:
-        """``beside`` are bytes that the step takes too. A share counts them on neither side."""
-        self.budget, self.beside = budget, beside if budget.bytes else 0
-        self.step = step_of(inductor)
+    def __init__(self, inductor: Mapping[str, Timeline]) -> None:
+        self.timelines, self.step = inductor, step_of(inductor)
         # A share must also hold for a caller who drops the results before the backward.
         self.lean = step_of(inductor, holds_results=False)
 
     def inductor(self, at: Sizes | None = None) -> int | None:
         return None if self.lean is None else self.lean.peak(at)
 
-    def allowed(self, at: Sizes | None = None) -> int | None:
-        """0 asks for the smallest plan. None is a share of a peak that is not known."""
-        if self.budget.share is None:
-            return max(1, self.budget.bytes - self.beside) if self.budget.bytes else 0
-        inductor = self.inductor(at)
-        return None if inductor is None else max(1, int(self.budget.share * inductor))
+    def ceiling(self, goal: Goal, at: Sizes | None = None) -> float:
+        return math.inf if self.step is None else _figure(self.step, goal, at)
 
-    def ceiling(self, at: Sizes | None = None) -> float:
-        return float("inf") if self.step is None else self.step.peak(at)
+
+def _figure(step: Timeline, goal: Goal, at: Sizes | None) -> int:
+    return goal.figure(step.peak(at), step.held(at) if goal.repeats or goal.beside else 0)
 
 
 @dataclass
@@ -65,15 +60,18 @@ class Trial:
     """That of its code, or the plan's own if none was recorded."""
     kept: Any
     """What the compiler needs to go on with it."""
+    parts: Sequence[Trial] = ()
+    """That of each call of a piece, if the graph is cut."""
 
     def peak(self, at: Sizes | None = None) -> int:
-        return 0 if self.step is None else self.step.peak(at)
+        return 0 if self.step is None else _figure(self.step, self.goal, at)
 
-    def fits(self, limits: Limits, at: Sizes | None = None) -> bool:
+    def is_modest(self, limits: Limits, at: Sizes | None = None) -> bool:
         """Only room that a pass has asked for may take it above Inductor's peak."""
-        peak = self.peak(at)
-        is_modest = self.state.lends_room or peak <= limits.ceiling(at)
-        return is_modest and peak <= (limits.allowed(at) or 0)
+        return self.state.lends_room or self.peak(at) <= limits.ceiling(self.goal, at)
+
+    def fits(self, limits: Limits) -> bool:
+        return self.is_modest(limits) and self.peak() <= (self.goal.allowed or 0)
 
 
 def best_trial(goal: Goal, limits: Limits, compile_for: Callable[[Goal], Trial]) -> Trial:
@@ -88,16 +86,19 @@ def best_trial(goal: Goal, limits: Limits, compile_for: Callable[[Goal], Trial])
     return min(trials, key=lambda trial: (trial.peak(), trial.goal.plans))
 
 
-def first_goal(plugin: str, limits: Limits, *, smallest: bool = False) -> Goal:
+def first_goal(asked: Goal, limits: Limits, room: Room) -> Goal:
     """Nothing is known of a size that data decides, so only the smallest plan is safe with one."""
-    budget, own = limits.budget, limits.step
-    if own is None:
-        return Goal(plugin, budget, allowed=limits.allowed())
-    allowed = 0 if smallest or any(map(is_learned, own.sizes)) else limits.allowed() or 0
-    headroom = 1 if not own.sizes else _HEADROOM if budget.bytes else _HEADROOM_OF_A_SHARE
-    aim = min(own.peak(), int(allowed / headroom))
-    plans = own.peak() > allowed
-    return Goal(plugin, budget, limits.inductor(), allowed, aim, plans, workspaces(own))
+    goal = Goal(asked.plugin, asked.budget, None, room.allowed)
+    if (own := limits.step) is None:
+        return goal
+    goal = replace(goal, repeats=room.repeats * bool(own.backward_starts), beside=room.beside)
+    allowed = 0 if any(map(is_learned, own.sizes)) else room.allowed or 0
+    headroom = _HEADROOM_OF_A_SHARE if asked.budget.share else _HEADROOM
+    ceiling = int(limits.ceiling(goal))
+    aim = min(ceiling, allowed if room.is_exact or not own.sizes else int(allowed / headroom))
+    inductor = goal.figure(limits.inductor() or 0, own.held())
+    goal = replace(goal, inductor=inductor, allowed=allowed, aim=aim)
+    return replace(goal, plans=ceiling > allowed, unseen=workspaces(own))
 
 
 def workspaces(step: Timeline) -> dict[str, int]:
@@ -115,7 +116,7 @@ def _next_goal(trials: list[Trial], limits: Limits) -> Goal | None:
         return replace(last.goal, unseen=dict(Counter(last.goal.unseen) + Counter(excess)))
     if plan and not plan.is_smallest and len(planned) == MOST_PLANS:
         return replace(last.goal, aim=0)
-    is_worse = min(map(Trial.peak, trials)) > limits.ceiling() or plan is None
+    is_worse = min(map(Trial.peak, trials)) > limits.ceiling(last.goal) or plan is None
     return replace(last.goal, plans=False) if is_worse and len(planned) == len(trials) else None
 
 

@@ -14,6 +14,7 @@ from torch.fx import GraphModule, Node
 from fxgraft.answers import Offer, Refuse
 from fxgraft.collector import collector_paused
 from fxgraft.graph import is_backward, is_call, is_view, restore_order, source_of, tensors, timeline
+from fxgraft.graph.boundary import PRIVATE, is_read_by_backward
 from fxgraft.graph.lifetimes import Sizer
 from fxgraft.graph.memory import Choice, Model, Run
 from fxgraft.graph.saving import PACKED
@@ -55,6 +56,9 @@ class Planning:
 
     def run(self) -> Plan:
         aim, inductor = self._aim()
+        # Merging may take an input's reader out of the backward, where eager's reads it still.
+        for node in filter(is_read_by_backward, self._gm.graph.find_nodes(op="placeholder")):
+            node.meta[PRIVATE] = True
         # The gradients of two losses may share a value, which a tile needs apart for each.
         self._merge(node for node in self._gm.graph.nodes if not is_backward(node))
         rounds, is_merged = 0, False
@@ -88,8 +92,15 @@ class Planning:
         return goal.budget.bytes or int(own * (goal.budget.share or 0)), own
 
     def search(self, *, may_edit: bool) -> Search:
-        unseen, repeats = (self._goal.unseen, self._goal.repeats) if self.is_whole else ({}, 0)
-        model = Model(self._gm.graph, "planned", Sizer(), unseen=unseen, repeats=repeats)
+        goal = self._goal if self.is_whole else Goal(self._goal.plugin, self._goal.budget)
+        model = Model(
+            self._gm.graph,
+            "planned",
+            Sizer(),
+            unseen=goal.unseen,
+            repeats=goal.repeats,
+            beside=goal.beside,
+        )
         plain = model.run(Choice(model.given))
         waiting = (buffer for buffer in plain.wanted if buffer in plain.last_forward)
         holders = (model.buffers[buffer].node for buffer in sorted(waiting))

@@ -13,7 +13,7 @@ from fxgraft.host.plans import Plan
 from fxgraft.report import Status
 
 _LISTED = 5
-OF_CUBLAS = "that cuBLAS takes at its first call"
+OLDER = "of weights, the optimizer's state and other tensors from before the step"
 
 
 class Words(NamedTuple):
@@ -24,25 +24,23 @@ class Words(NamedTuple):
 
 
 def of_plan(plan: Plan | None, step: Timeline, inductor: int, allowed: int) -> Iterator[Words]:
-    yield applied(plan, step, inductor, allowed)
+    yield applied("this graph for an estimated", plan, step.peak(), inductor, allowed)
     if 0 < allowed < step.peak():
         yield exceeded(step, allowed)
 
 
-def applied(
-    plan: Plan | None, step: Timeline, inductor: int, allowed: int, at: Sizes | None = None
-) -> Words:
+def applied(subject: str, plan: Plan | None, peak: int, inductor: int, allowed: int) -> Words:
     """``allowed`` is 0 for the smallest plan. No ``plan`` means that the graph is left as it is."""
     counts = Counter[tuple[str, str]]()
     for taken in plan.offers if plan else ():
         counts[taken.plugin, taken.kind] += len(taken.values) * (taken.kind != "recompute")
-    recomputed, peak = plan.recomputed if plan else 0, step.peak(at)
+    recomputed = plan.recomputed if plan else 0
     means = [f"recomputes {recomputed} values"]
     means += [
         f"takes {n} of {plugin}'s offers to {kind}" for (plugin, kind), n in (+counts).items()
     ]
     message = (
-        f"planned this graph for {'a' if step.is_recorded else 'an estimated'} peak of "
+        f"planned {subject} peak of "
         f"{_mib(peak)}, against Inductor's {_mib(inductor)}: {', '.join(means)}"
     )
     data = {"peak_bytes": peak, "inductor_bytes": inductor, "budget_bytes": allowed or None}
@@ -51,7 +49,12 @@ def applied(
 
 
 def exceeded(
-    step: Timeline, allowed: int, at: Sizes | None = None, beside: Mapping[str, int] | None = None
+    step: Timeline,
+    allowed: int,
+    at: Sizes | None = None,
+    beside: Mapping[str, int] | None = None,
+    *,
+    may_fit: bool = False,
 ) -> Words:
     """``beside`` has what else is alive at this graph's peak, by a phrase that says what it is."""
     others = {what: size for what, size in (beside or {}).items() if size}
@@ -68,10 +71,13 @@ def exceeded(
     if (rest := step.peak(at) - sum(size for _, size in listed)) > 0:
         parts.append(f"{_mib(rest)} in other tensors")
     parts += [f"{_mib(size)} {what}" for what, size in others.items()]
-    message = (
-        f"nothing fits {_mib(allowed)}, so the smallest plan is used. It needs {_mib(needed)}. "
-        f"At its peak it holds {'; '.join(parts)}"
-    )
+    message = f"nothing fits {_mib(allowed)}, so the smallest plan is used. It needs {_mib(needed)}"
+    if may_fit:
+        message = (
+            f"this step took {_mib(needed)} of {_mib(allowed)}, since it held more than its first "
+            "graph could know. Later steps leave room for that"
+        )
+    message += f". At its peak it holds {'; '.join(parts)}"
     return Words("declined", message, alive[0].source if alive else "", {"needed_bytes": needed})
 
 

@@ -16,10 +16,11 @@ from fxgraft.backend.pieces.kinds import Kind, calling, chain_of, with_kinds
 from fxgraft.backend.trials import Trials
 from fxgraft.graph import guess_size
 from fxgraft.host.host import Host
-from fxgraft.host.plans import Goal, Plan, Rung
+from fxgraft.host.plans import Goal, Rung, together
 from fxgraft.host.state import State
 from fxgraft.planner import chains
-from fxgraft.planner.judging import MOST_PLANS, Limits, Trial, first_goal, step_of, workspaces
+from fxgraft.planner.allotting import allot, levels_of
+from fxgraft.planner.judging import MOST_PLANS, Limits, Trial, step_of, workspaces
 
 _SPARED = 0.75
 """Of the bytes between pieces, the share that a plan for the whole graph might not save."""
@@ -39,14 +40,14 @@ class Fitted:
 
 
 def fit_pieces(
-    cutting: Cutting, whole: Trials, asked: Goal, limits_of: Callable[..., Limits], smallest: bool
+    cutting: Cutting, whole: Trials, asked: Goal, goal_for: Callable[[Limits], Goal]
 ) -> Fitted | None:
     """None if the graph had better be planned whole."""
 
     def work(kinds: list[Kind]) -> Fitted | None:
         fitting = _Fitting(cutting, kinds, whole, asked)
-        limits = limits_of(chains.joined(fitting.chain, fitting.inductor, as_one=True))
-        fitted = fitting.fit(first_goal(asked.plugin, limits, smallest=smallest), limits)
+        limits = Limits(chains.joined(fitting.chain, fitting.inductor, as_one=True))
+        fitted = fitting.fit(goal_for(limits), limits)
         if fitted is None:
             fitting.abandon()
         return fitted
@@ -67,7 +68,7 @@ class _Fitting:
             with kind.compiling():
                 self.inductor.append(trials.of_inductor(asked.budget.bytes))
         self._trial_of = functools.cache(self._compile)
-        self._asked = asked
+        self._asked, self._repeats = asked, 0
 
     def abandon(self) -> None:
         for kind in self._kinds:
@@ -76,8 +77,9 @@ class _Fitting:
     def fit(self, goal: Goal, limits: Limits) -> Fitted | None:
         if limits.step is None or goal.aim is None:
             return None
-        between, allowed = self._bytes_between(), goal.allowed or 0
-        is_thin = between > _THIN * limits.ceiling()
+        self._repeats = goal.repeats
+        between, allowed = self._bytes_between() * (1 + goal.repeats), goal.allowed or 0
+        is_thin = between > _THIN * limits.ceiling(goal)
         if goal.plans and is_thin and between > _SPARED * allowed:
             return None
         tried = [] if goal.plans else [self._joined(goal, [None] * len(self._kinds))]
@@ -86,7 +88,7 @@ class _Fitting:
         best = tried[-1] if tried[-1].fits(limits) else min(tried, key=Trial.peak)
         if best.step is None:
             return None
-        is_worse = bool(allowed) or is_thin or best.peak() > limits.ceiling()
+        is_worse = bool(allowed) or is_thin or not best.is_modest(limits)
         return Fitted(best, limits, best.fits(limits) or not is_worse, self.abandon)
 
     def _planned(self, goal: Goal, limits: Limits) -> list[Trial]:
@@ -94,10 +96,11 @@ class _Fitting:
         assert goal.aim is not None
         ladders = [*map(self._ladder, range(len(self._kinds)))]
         gradients = chains.gradient_bytes(self.chain, self.inductor)
-        cheapest = partial(chains.cheapest, self.chain, ladders, gradients)
-        plain = chains.peak_of(self.chain, [ladder[0] for ladder in ladders], gradients)
+        groups, beside = chains.calls_of(self.chain, ladders, gradients, goal)
+        cheapest = partial(allot, groups, beside)
+        plain = max(levels_of(groups, [0] * len(groups), beside))
         least, tried = int(cheapest(0)[1] * _SAME_PEAK), list[Trial]()
-        aim = goal.aim and goal.aim + max(0, plain - int(limits.ceiling()))
+        aim = goal.aim and goal.aim + max(0, plain - int(limits.ceiling(goal)))
         while True:
             is_last = aim < least or len(tried) == MOST_PLANS
             rungs, expected = cheapest(least if is_last else aim)
@@ -112,7 +115,7 @@ class _Fitting:
         step, calls = step_of(self.inductor[number]), len(self._kinds[number].pieces)
         assert step is not None
         # What the last piece holds adds to no other's peak.
-        repeats = max(calls - 1, self.chain.links[-1].kind != number)
+        repeats = max(calls - 1, self.chain.links[-1].kind != number) + calls * self._repeats
         inductor = step.peak() + repeats * step.held()
         goal = replace(self._asked, inductor=inductor, allowed=aim or 0, aim=aim or 0)
         return replace(goal, plans=aim is not None, unseen=workspaces(step), repeats=repeats)
@@ -138,13 +141,13 @@ class _Fitting:
         parts = [self._trial_of(number, aim) for number, aim in enumerate(aims)]
         state = State(failed=self._host.state.failed)
         state.timelines = chains.joined(self.chain, [part.state.timelines for part in parts])
-        if plans := [plan for link in self.chain.links if (plan := parts[link.kind].state.plan)]:
-            offers = [taken for plan in plans for taken in plan.offers]
-            recomputed, seconds = sum(p.recomputed for p in plans), sum(p.seconds for p in plans)
-            state.plan = Plan(offers, recomputed, seconds, 0, goal.inductor or 0, not any(aims))
+        calls = [parts[link.kind] for link in self.chain.links]
+        if plan := together([call.state.plan for call in calls]):
+            state.plan = plan._replace(inductor=goal.inductor or 0, is_smallest=not any(aims))
+        state.assumed = {formula for part in parts for formula in part.state.assumed}
         step = step_of(state.timelines)
         kept = _Kept(self._host, self._cutting, self._kinds, parts)
-        return Trial(goal, state, step if step and step.is_recorded else None, kept)
+        return Trial(goal, state, step if step and step.is_recorded else None, kept, calls)
 
     def _bytes_between(self) -> int:
         facts = self._cutting.facts

@@ -22,6 +22,7 @@ from fxgraft.backend.pieces.cutting import Cutting
 from fxgraft.backend.pieces.facts import example
 from fxgraft.backend.pieces.likeness import handover_of, requires_grad
 from fxgraft.backend.pieces.splitting import Piece
+from fxgraft.backend.resizing import once_for_these_sizes
 from fxgraft.backend.symbols import has_other_symbols, with_examples
 from fxgraft.backend.wrapping import wrap
 from fxgraft.graph import is_call, size_key
@@ -113,13 +114,19 @@ def with_kinds(
 
 
 def compile_pieces(
-    whole: Compile, cutting: Cutting, inputs: Sequence[Any], patches: Mapping[str, Any]
+    whole: Compile,
+    cutting: Cutting,
+    inputs: Sequence[Any],
+    patches: Mapping[str, Any],
+    sizes: dict[str, int],
 ) -> Callable[..., Any]:
     def work(kinds: list[Kind]) -> Callable[..., Any]:
         functions = []
         for kind in kinds:
             with kind.compiling():
-                compiled = kind.compile.once(kind.compile.gm, kind.inputs, dict(patches))
+                own = kind.compile
+                compiled = once_for_these_sizes(own, own.gm, kind.inputs, dict(patches), sizes)
+            whole.host.state.assumed |= own.host.state.assumed
             functions.append((compiled, kind.compile.host.state))
         if whole.host.trace:
             chain, hosts = chain_of(cutting), [kind.compile.host for kind in kinds]
@@ -131,7 +138,7 @@ def compile_pieces(
     return run
 
 
-def calling(cutting: Cutting, compiled: Sequence[tuple[Any, State]]) -> Callable[..., Any]:
+def calling(cutting: Cutting, compiled: Sequence[tuple[Any, State]]) -> partial[Any]:
     """The function that stands for the whole graph, given that of each kind, and its state."""
     functions = {}
     for kind, (function, state) in zip(cutting.kinds, compiled):

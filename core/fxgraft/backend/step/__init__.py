@@ -1,0 +1,1 @@
+"""Holds a whole step to its budget at run time, however it is cut into graphs."""
