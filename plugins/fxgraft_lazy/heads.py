@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,11 +16,13 @@ from fxgraft_lazy import internals
 from fxgraft_lazy.handles import pending
 from fxgraft_lazy.record import SHRINK, Unrecordable, replaced
 from fxgraft_lazy.rules import Rules
+from fxgraft_lazy.sharded_heads import find_sharded_head
 from fxgraft_lazy.tensor import start
 
 aten = torch.ops.aten
 _MATMULS = {aten.linear: 0, aten.matmul: 0, aten.mm: 0, aten.addmm: 1}
 """Each with the position of the operand that holds the rows."""
+_CASTS = (aten.to, aten._to_copy)
 _MIN_BYTES = 32 << 20
 _WIDER = 4
 """An MLP widens its rows by up to this much. Its result goes on into another matmul."""
@@ -53,12 +56,16 @@ def find_head(gm: GraphModule, ctx: fxgraft.Context) -> fxgraft.Outputs | None:
         if reason := _obstacle(gm, nodes, matmuls, rules):
             ctx.remark("declined", f"the logits are stored: {reason}", matmuls[0])
             continue
-        head |= nodes
+        head |= nodes | {n: None for n in _casts_of_inputs(matmuls) if n not in outputs}
         size = graph.nbytes(matmuls[0])
         logits = f"the logits {list(graph.shape(matmuls[0]))} of {size / 2**20:.1f} MiB"
         ctx.remark("applied", f"returns {logits} as a lazy tensor", matmuls[0], bytes=size)
+    # The record is compiled like this graph, but it holds none of the user's patterns.
+    options = ctx.compile_options
+    options |= {"disable": (*options["disable"], "lazy"), "require_patterns": ()}
     if not head:
-        return None
+        linear = partial(_linear, options, rules, least)
+        return find_sharded_head(gm, ctx, partial(_are_logits, least=least), linear)
     calls = sorted(head)
     parts = list(dict.fromkeys(s for node in calls for s in node.all_input_nodes if s not in head))
     places = {node: _Place(index) for index, node in enumerate((*parts, *calls))}
@@ -68,12 +75,24 @@ def find_head(gm: GraphModule, ctx: fxgraft.Context) -> fxgraft.Outputs | None:
     ]
     positions = [index for index, node in enumerate(outputs) if node in head]
     results = [places[outputs[index]].index for index in positions]
-    # The record is compiled like this graph, but it holds none of the user's patterns.
-    options = ctx.compile_options
-    options |= {"disable": (*options["disable"], "lazy"), "require_patterns": ()}
     return fxgraft.Outputs(
         positions, parts, lambda *parts: _build(steps, results, options, rules, least, parts)
     )
+
+
+def _casts_of_inputs(matmuls: Sequence[Node]) -> dict[Node, None]:
+    """Autocast's copy of a weight would be an output of the graph, with a gradient of zeros."""
+    operands = (operand for matmul in matmuls for operand in matmul.all_input_nodes)
+    return {
+        cast: None
+        for cast in operands
+        if graph.packet(cast) in _CASTS and _is_unwritten_input(cast.all_input_nodes[0])
+    }
+
+
+def _is_unwritten_input(node: Node) -> bool:
+    readers = (user for view in graph.views_of(node) for user in view.users)
+    return node.op == "placeholder" and not any(map(graph.written, readers))
 
 
 def _build(
@@ -84,7 +103,7 @@ def _build(
     least: int,
     parts: Sequence[Any],
 ) -> list[Any]:
-    values = list(parts)
+    values, own = list(parts), set[int]()
     for step in steps:
         args, kwargs = replaced(_Place, lambda place: values[place.index], (step.args, step.kwargs))
         with step.mode.entered():
@@ -93,10 +112,18 @@ def _build(
                 and not pending(args)
                 and (shape := _worthy_shape(step.op, args, least))
             ):
-                values.append(start(options, rules, shape, step.op, args, kwargs))
+                values.append(start(options, rules, shape, step.op, args, kwargs, own))
             else:
                 values.append(step.op(*args, **kwargs))  # which records, if an operand is lazy
+        if getattr(step.op, "overloadpacket", None) in _CASTS and values[-1].dtype != args[0].dtype:
+            own.add(id(values[-1]))
     return [values[index] for index in results]
+
+
+def _linear(options: Mapping[str, Any], rules: Rules, least: int, *args: Any) -> torch.Tensor:
+    if shape := _worthy_shape(aten.linear.default, args, least):
+        return start(options, rules, shape, aten.linear.default, args, {})
+    return aten.linear.default(*args)
 
 
 def _worthy_shape(matmul: Any, args: Sequence[Any], least: int) -> tuple[int, ...] | None:
@@ -122,16 +149,16 @@ def _makes_logits(node: Node, least: int) -> bool:
         return False
     position = _MATMULS[graph.packet(node)]
     hidden, weight = map(graph.value, node.args[position : position + 2])
-    *leading, width = graph.shape(node)
+    return weight.dim() == 2 and _are_logits(hidden, graph.value(node), least)
+
+
+def _are_logits(hidden: torch.Tensor, product: torch.Tensor, least: int) -> bool:
+    *leading, width = product.shape
     rows = graph.guess_size(math.prod(leading))
     if not isinstance(graph.size_key(math.prod(leading)), int):
         rows = max(rows, _DYNAMIC_ROWS)
     is_wide = graph.guess_size(width) > _WIDER * graph.guess_size(hidden.shape[-1])
-    return (
-        weight.dim() == 2
-        and is_wide
-        and rows * graph.guess_size(width) * max(4, hidden.itemsize) >= least
-    )
+    return is_wide and rows * graph.guess_size(width) * max(4, hidden.itemsize) >= least
 
 
 def _large_values(gm: GraphModule, least: int) -> dict[Node, dict[Node, None]]:

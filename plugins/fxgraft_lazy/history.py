@@ -37,23 +37,23 @@ class LazyOperand(torch.autograd.Function):
     """The gate."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, heads: frozenset[Head]) -> Handle:
+    def forward(ctx: Any, tensor: torch.Tensor, heads: frozenset[Head], is_own: bool) -> Handle:
         ctx.set_materialize_grads(False)
-        return new_handle(tracing.snapshot(bare(tensor), heads))
+        return new_handle(tracing.snapshot(bare(tensor), heads, is_own=is_own))
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[Any, ...]:
         if memory := memory_of(gradient):
             memory.is_awaited = True
-        return _real(gradient, "a gradient"), None
+        return _real(gradient, "a gradient"), None, None
 
 
-def lifted(tensor: torch.Tensor, heads: frozenset[Head]) -> Handle:
+def lifted(tensor: torch.Tensor, heads: frozenset[Head], is_own: bool = False) -> Handle:
     """A lazy copy of a real tensor. What autograd saves of it is then that copy."""
     with lock, internals.without_overrides():
         if not (tensor.requires_grad and torch.is_grad_enabled()):
-            return new_handle(tracing.snapshot(bare(tensor), heads))
-        handle = LazyOperand.apply(tensor, heads)
+            return new_handle(tracing.snapshot(bare(tensor), heads, is_own=is_own))
+        handle = LazyOperand.apply(tensor, heads, is_own)
         gate = handle.grad_fn
     gate.metadata[_GATE] = True
     for head in heads:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import re
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -78,8 +78,12 @@ def start(
     matmul: Any,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
+    own: Collection[int] = (),
 ) -> torch.Tensor:
-    """The result, of this shape, of a matmul of real tensors. It is lazy if it can be."""
+    """The result, of this shape, of a matmul of real tensors. It is lazy if it can be.
+
+    ``own`` has the ids of the operands that were made for this call, and so need no copy.
+    """
     operands = instances(torch.Tensor, (args, kwargs))
     dtype, device = operands[0].dtype, operands[0].device.type
     if torch.is_autocast_enabled(device) and dtype == torch.float32:
@@ -90,7 +94,7 @@ def start(
         return matmul(*args, **kwargs)
     if internals.running_node() is None:  # a checkpoint's second forward is no new step
         compute_unread()
-    lifted = {id(tensor): history.lifted(tensor, frozenset([head])) for tensor in operands}
+    lifted = {id(t): history.lifted(t, frozenset([head]), id(t) in own) for t in operands}
     args, kwargs = replaced(torch.Tensor, lambda tensor: lifted[id(tensor)], (args, kwargs))
     return matmul(*args, **kwargs)
 

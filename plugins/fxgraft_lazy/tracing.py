@@ -32,12 +32,17 @@ _MAX_SNAPSHOTS = 2
 """In units of the logits' bytes."""
 
 
-def snapshot(tensor: torch.Tensor, heads: frozenset[Head], is_backward: bool = False) -> Value:
-    """A copy, because neither a fused optimizer nor a write through ``.data`` leaves a sign."""
+def snapshot(
+    tensor: torch.Tensor, heads: frozenset[Head], is_backward: bool = False, is_own: bool = False
+) -> Value:
+    """A copy, because neither a fused optimizer nor a write through ``.data`` leaves a sign.
+
+    One that ``is_own`` is a copy already, which nothing else can reach.
+    """
     with internals.plain_torch():
         repeated = _repeated(Layout.of(tensor))
         core = tensor[tuple(slice(1 if once else None) for once in repeated)]
-        copy = Snapshot(core.clone(), largest(heads))
+        copy = Snapshot(core.detach() if is_own else core.clone(), largest(heads))
         result = Result(Layout.of(copy.tensor))
     value = Value(Entry(None, (), {}, [result], heads, is_backward, snapshot=copy))
     return call(aten.expand.default, value, list(tensor.shape)) if any(repeated) else value

@@ -81,7 +81,7 @@ def test_if_nothing_fits_the_smallest_plan_runs_and_says_what_it_needs(no_codege
     assert f"[{ROWS}, {WIDTH}] from" in remark.message and caplog.text.count("nothing fits") == 1
 
 
-def test_the_smallest_plan_takes_no_smaller_tiles_than_its_peak_needs(no_codegen):
+def test_the_smallest_plan_takes_no_smaller_tiles_than_its_peak_needs():
     """The weight's gradient is most of this peak."""
     x, labels = torch.randn(256, 4096), torch.randint(8192, (256,))
     weight = torch.randn(8192, 4096, requires_grad=True)

@@ -29,10 +29,10 @@ def mlps():
 
 @pytest.mark.gpu
 def test_a_growing_batch_gets_smaller_plans_and_no_new_graph():
-    model, budget, plans, alarms = mlps(), 3 * MIB, [], []
+    model, budget, plans, alarms = mlps(), 5 * MIB // 2, [], []
     step, data = training(model, lambda f: budgeted(f, budget, True)), torch.randn(5000, 32)
     graphs = counters["stats"]["unique_graphs"]
-    for rows in (200, 190, 900, 860, 200, 900, 5000):
+    for rows in (200, 190, 900, 860, 200, 900, 4000):
         x = data[:rows]
         actual, remarks, peak = measured(lambda: step(x))  # noqa: B023
         assert_same(actual, training(model)(x), 1e-4)

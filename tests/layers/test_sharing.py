@@ -5,8 +5,9 @@ import torch
 from torch import nn
 
 import fxgraft
+from fxgraft.graph import Editor
 from fxgraft.testing import plugin
-from support.layers import WIDTH, Layer, Stack, check, counts
+from support.layers import WIDTH, Layer, Stack, check, counts, in_order
 
 aten = torch.ops.aten
 
@@ -122,3 +123,21 @@ def test_a_pass_that_treats_all_layers_alike_runs_once_for_them():
     assert phases.count("forward") == 3
     [shared] = [remark.data["modules"] for remark in remarks if "modules" in remark.data]
     assert shared == [f"layers.{index}" for index in range(4)]
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_gradients_cross_a_cut_at_values_that_a_pre_grad_pass_has_made(dtype):
+    def body(model, x):
+        with torch.autocast("cpu", dtype, enabled=dtype is not None):
+            return in_order(model, x)
+
+    def swap(gm, ctx):
+        editor = Editor(gm.graph)
+        for node in gm.graph.find_nodes(op="call_function", target=aten.add.Tensor):
+            with editor.before(node):
+                node.replace_all_uses_with(editor.call(aten.add.Tensor, *node.args[::-1]))
+            gm.graph.erase_node(node)
+
+    swapper = plugin("swap", fxgraft.Pass("swap", swap, "pre_grad"))
+    remarks = check(Stack([Layer() for _ in range(4)], body), swapper, tolerance=0.05)
+    assert counts(remarks)[0][0] == 4

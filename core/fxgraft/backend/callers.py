@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import weakref
+
 import torch
+import torch.distributed as dist
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._functorch import config as functorch_config
 from torch.fx import GraphModule
@@ -11,6 +14,7 @@ from fxgraft.graph import is_call
 
 WHEN_SAVING = "a saved function holds only the graph"
 """Why nothing may wrap the compiled function then."""
+_rebuilt = weakref.WeakSet[torch.nn.Module]()
 
 
 def already_warned() -> set[str]:
@@ -41,6 +45,19 @@ def is_recompile() -> bool:
 def is_saving() -> bool:
     """Whether the compiled function will be saved, by ``aot_compile`` or a precompile."""
     return functorch_config.bundled_autograd_cache or torch._dynamo.config.caching_precompile
+
+
+def has_other_ranks() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def new_buckets() -> int:
+    """The bytes of DDP's buckets, the first time that this is asked after it has rebuilt them."""
+    ddp = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
+    if ddp is None or not ddp._has_rebuilt_buckets or ddp in _rebuilt:
+        return 0
+    _rebuilt.add(ddp)
+    return sum(weight.nbytes for weight in ddp.parameters() if weight.requires_grad)
 
 
 def is_split_by_ddp() -> bool:

@@ -16,10 +16,11 @@ import torch
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses import FakeTensor
 from torch.fx import Graph, Node, map_arg
+from torch.fx.node import map_aggregate
 
 from fxgraft.graph.aliasing import MAY_WRITE
 from fxgraft.graph.fakes import VERBATIM, blank, fake_mode_of, faking
-from fxgraft.graph.modes import MODE, Mode, ModeTracker
+from fxgraft.graph.modes import MODE, Mode, ModeTracker, mode_of
 from fxgraft.graph.sizes import same_size
 from fxgraft.graph.values import leaves, summary, tensors_in
 from fxgraft.inductor.recording import Recording, Untraceable, Writer, record, signature
@@ -133,11 +134,29 @@ class Expansion:
         for new, old in pairs:
             if hasattr(old, "_dynamo_source"):  # AOTAutograd guards on aliased inputs with it
                 new._dynamo_source = old._dynamo_source
+        dynamos = {id(_example(node)) for node in self.original.nodes}
         for node in graph.nodes:
-            if node.meta.get("val") is not None:
-                node.meta.setdefault("example_value", node.meta["val"])
+            if (found := node.meta.get("val")) is not None and "example_value" not in node.meta:
+                node.meta["example_value"] = found if id(found) in dynamos else _with_history(node)
+        for node in graph.nodes:
             for key in _OURS:
                 node.meta.pop(key, None)
+
+
+def _with_history(node: Node) -> Any:
+    """A value that was computed below autograd. It requires a gradient wherever it might."""
+    given = tensors_in([_example(source) for source in node.all_input_nodes])
+    mode, is_detached = mode_of(node), node.target is torch.ops.aten.detach.default
+    if is_detached or not (mode and mode.grad and any(tensor.requires_grad for tensor in given)):
+        return node.meta["val"]
+
+    def marked(leaf: Any) -> Any:
+        if not (torch.is_tensor(leaf) and (leaf.is_floating_point() or leaf.is_complex())):
+            return leaf
+        with faking(fake_mode_of([leaf])):
+            return leaf if leaf.requires_grad else leaf.detach().requires_grad_()
+
+    return map_aggregate(node.meta["val"], marked)
 
 
 def _restore(graph: Graph, group: _Group, by_name: dict[str, Node]) -> None:

@@ -112,7 +112,7 @@ class Timeline:
     def held(self, at: Sizes | None = None) -> int:
         """The bytes that the forward leaves allocated: its results, and what it saves."""
         end = len(self.steps) - 1 if self.backward_starts is None else self.backward_starts
-        kept = (a for a in self._counted() if a.first < end <= a.last)
+        kept = (a for a in self._counted() if a.first < end and (end <= a.last or a.outputs))
         return sum(map(self._measure(at), kept))
 
     def _counted(self) -> list[Allocation]:

@@ -36,10 +36,13 @@ def storages(found: Iterable[Tensor], device: torch.device) -> list[UntypedStora
 
 
 def saved_before(values: Iterable[Any]) -> Iterator[Tensor]:
-    """Those of ``values`` that have a history, and all that autograd has saved in it."""
+    """Those of ``values`` that have a history, and all that autograd has saved in it.
+
+    During a backward, so is what the nodes that have yet to run have saved.
+    """
     made = [x for x in values if isinstance(x, Tensor) and x.grad_fn is not None]
     yield from made
-    pending, seen = [x.grad_fn for x in made], set[Any]()
+    pending, seen = [torch._C._current_autograd_node(), *(x.grad_fn for x in made)], set[Any]()
     for node in pending:
         if node is None or node in seen:
             continue

@@ -119,6 +119,9 @@ def _why_whole(host: Host, patches: dict[str, object]) -> str | None:
 def _module(nodes: Sequence[Node]) -> str:
     """The innermost module that holds nearly all of these nodes, or else their line."""
     paths = [path.split(".") for path in map(module_of, nodes) if path]
+    # A function that is wrapped in a module of its own has a path outside the model.
+    root = max((roots := Counter(path[0] for path in paths)), key=roots.__getitem__, default="")
+    paths = [path for path in paths if path[0] == root]
     counts = Counter(".".join(path[:n]) for path in paths for n in range(1, len(path) + 1))
     most = [name for name, count in counts.items() if count >= _NEARLY_ALL * len(paths)]
     numbered = [name for name in most if name.rpartition(".")[2].isdecimal()]

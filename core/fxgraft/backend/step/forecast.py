@@ -14,6 +14,8 @@ from fxgraft.backend.step.variants import Footprint
 from fxgraft.planner.allotting import Calls, allot
 
 _PAST = -(1 << 62)
+_FOR_COLLECTIVES = 0.06
+"""Other threads free their buffers, at times that vary from step to step."""
 
 
 class Allowance(NamedTuple):
@@ -22,6 +24,9 @@ class Allowance(NamedTuple):
     """The bytes that all tensors may take, if the budget bounds those."""
     held: int = 0
     """What they take as the step's first call begins."""
+    buckets: int = 0
+    """What DDP has allocated just before that call. It makes its buckets anew in one step."""
+    is_distributed: bool = False
 
     def of(self, inductor: int, before: int) -> int:
         """What a step may allocate, given Inductor's peak and what it has by its first call.
@@ -31,6 +36,11 @@ class Allowance(NamedTuple):
         limits = [self.budget.bytes, self.budget.share and int(self.budget.share * inductor)]
         limits.append(None if self.total is None else self.total - self.held + before)
         return min((max(1, limit) for limit in limits if limit is not None), default=0)
+
+    def usable(self, limit: int) -> int:
+        """What the plans may fill of it."""
+        share = 1 - _FOR_COLLECTIVES * self.is_distributed
+        return limit and max(1, int(share * limit) - self.buckets * (self.budget.total is None))
 
 
 @dataclass
@@ -45,6 +55,8 @@ class Allotment:
     """The peak of each stretch."""
     peak: int
     allowed: int
+    limit: int
+    """The budget in bytes, of which ``allowed`` may leave a reserve."""
     inductor: int
     versions: list[int]
     wishing: Set[Pool] = frozenset()
@@ -78,11 +90,12 @@ class Forecast:
         if len(self.calls) == 1 and layout.sites[0].pool.is_whole:
             self.inductor = layout.sites[0].pool.lean_peak(sample.sizes[0])
 
-    def allot(self, allowed: int) -> Allotment:
+    def allot(self, allowance: Allowance) -> Allotment:
         """With one plan for each call, or else with one for each of its pieces."""
-        found = [self._allot(allowed, is_mixed=False)]
+        allowed = allowance.usable(limit := allowance.of(self.inductor, self.sample.before))
+        found = [self._allot(allowed, limit, is_mixed=False)]
         if found[0].seconds and any(len(self._form(c, True).options) > 1 for c in self._open()):
-            found.append(self._allot(allowed, is_mixed=True))
+            found.append(self._allot(allowed, limit, is_mixed=True))
         return min(found, key=lambda each: (max(allowed, each.peak), each.seconds))
 
     def _open(self) -> range:
@@ -95,7 +108,7 @@ class Forecast:
             return Form([[(fixed[0], pool.footprint(fixed, sizes, accumulates))]])
         return pool.form(sizes, accumulates, is_mixed and not is_hooked)
 
-    def _allot(self, allowed: int, *, is_mixed: bool) -> Allotment:
+    def _allot(self, allowed: int, limit: int, *, is_mixed: bool) -> Allotment:
         forms = [self._form(call, is_mixed) for call in range(len(self.calls))]
         groups, beside = self._moments(forms)
         distinct = list(dict.fromkeys(itertools.chain(*groups)))
@@ -119,6 +132,7 @@ class Forecast:
             levels,
             peak,
             allowed,
+            limit,
             self.inductor,
             versions,
         )

@@ -13,6 +13,7 @@ from fxgraft.backend.step.pool import Pool
 from fxgraft.backend.step.records import Layout, Sample, own_bytes
 from fxgraft.backend.step.variants import Footprint
 from fxgraft.backend.symbols import Numbers
+from fxgraft.graph.values import tensors_in
 from fxgraft.inductor import census
 from fxgraft.inductor.meters import Lap, Watch, meter_of
 
@@ -41,7 +42,7 @@ class Gauge:
         if self._meter is None or not is_new:
             return
         saved = census.storages(census.saved_before(args), pool.device)
-        self._meter.adopt(saved)
+        self._meter.adopt([*saved, *census.storages(tensors_in(list(args)), pool.device)])
         self._history = _Older(saved)
         if pool.older_bytes is None and not pool.is_whole:
             found = census.tensors()

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from fxgraft.answers import Budget
+from fxgraft.backend.callers import has_other_ranks, new_buckets
 from fxgraft.backend.step import telling
 from fxgraft.backend.step.forecast import Allotment, Allowance, Forecast
 from fxgraft.backend.step.gauge import Gauge
@@ -97,6 +98,8 @@ class Step:
         self._is_new = not any(sizes in record.samples for record in self._records)
         self._gauge = Gauge(pool, args, is_new=self._is_new)
         self._allowance = allowance_of(pool.device, pool.budget)
+        if pool.trains and has_other_ranks():
+            self._allowance = self._allowance._replace(buckets=new_buckets(), is_distributed=True)
         self._gauge.start()
         self._plan: Allotment | None = None
 
@@ -202,7 +205,7 @@ class Step:
             return plan
         while True:
             forecast = self._forecast(record, sizes)
-            plan = forecast.allot(self._allowance.of(forecast.inductor, forecast.sample.before))
+            plan = forecast.allot(self._allowance)
             wished = wishes(forecast, plan)
             if pool not in wished:
                 break
@@ -233,7 +236,7 @@ class Step:
         return Forecast(record.layout, sample, sure, [call.choice for call in done])
 
     def _is_current(self, plan: Allotment) -> bool:
-        allowed = self._allowance.of(plan.inductor, plan.sample.before)
+        allowed = self._allowance.usable(self._allowance.of(plan.inductor, plan.sample.before))
         has_room = plan.peak <= allowed <= (plan.allowed * _MORE_ROOM if plan.seconds else allowed)
         is_same = plan.versions == [pool.version for pool in plan.layout.pools]
         return is_same and (has_room or allowed == plan.allowed)
@@ -241,7 +244,7 @@ class Step:
     def _alarm_early(self, forecast: Forecast) -> None:
         """A step of one graph is known before it runs, and may die for want of memory."""
         if len(forecast.calls) == 1 and forecast.layout.pools[0].is_whole:
-            plan = forecast.allot(self._allowance.of(forecast.inductor, forecast.sample.before))
+            plan = forecast.allot(self._allowance)
             telling.alarm(plan, plan.levels, self._allowance, may_fit=False)
 
     def _backward_ends(self, task: int) -> None:
@@ -266,13 +269,13 @@ class Step:
         for pool in layout.pools:
             pool.prepared = None
         ran = dataclasses.replace(plan, sample=sample, choices=choices, prints=prints)
-        telling.alarm(ran, levels, self._allowance, may_fit=plan.peak <= plan.allowed)
+        telling.alarm(ran, levels, self._allowance, may_fit=plan.peak <= plan.limit)
 
     def _settle(self, record: Record, sizes: Numbers) -> Allotment:
         """Compile what the next such step will want, so that it need not."""
         while True:
             forecast = Forecast(record.layout, *record.expect(sizes))
-            plan = forecast.allot(self._allowance.of(forecast.inductor, forecast.sample.before))
+            plan = forecast.allot(self._allowance)
             wished = wishes(forecast, plan)
             if (pool := next((pool for pool in wished if pool.prepared), None)) is None:
                 break

@@ -29,7 +29,7 @@ def conclude(plan: Allotment) -> None:
         calls = zip(layout.sites, plan.choices, plan.sample.sizes)
         done = together([site.pool.plan(choice, sizes) for site, choice, sizes in calls])
         subject = f"this step of {count} calls for a" if count > 1 else "this step for a"
-        words = wording.applied(subject, done, max(plan.levels), plan.inductor, plan.allowed)
+        words = wording.applied(subject, done, max(plan.levels), plan.inductor, plan.limit)
         first.compiler.say(words, [variant for choice in plan.choices for variant in choice])
 
 
@@ -37,7 +37,7 @@ def alarm(plan: Allotment, levels: Sequence[int], allowance: Allowance, may_fit:
     """``levels`` has each stretch's peak. ``may_fit`` says that later steps will take less."""
     layout, sample, peak = plan.layout, plan.sample, max(levels)
     budget, is_whole = allowance.budget, len(layout.sites) == 1 and layout.pools[0].is_whole
-    if not 0 < plan.allowed < peak or peak <= sample.said:
+    if not 0 < plan.limit < peak or peak <= sample.said:
         return
     if budget.share and plan.inductor < SMALL and not is_whole:
         return
@@ -60,8 +60,8 @@ def alarm(plan: Allotment, levels: Sequence[int], allowance: Allowance, may_fit:
     ):
         beside[what] = max(0, min(size, rest))
         rest -= beside[what]
-    is_total = plan.allowed == allowance._replace(budget=Budget()).of(0, sample.before)
-    limit = plan.allowed
+    is_total = plan.limit == allowance._replace(budget=Budget()).of(0, sample.before)
+    limit = plan.limit
     if is_total:
         assert allowance.total is not None
         beside[wording.OLDER], limit = allowance.held - sample.before, allowance.total

@@ -1,0 +1,130 @@
+"""Whole training steps under bf16 autocast with fused AdamW, beside checkpointing under Inductor.
+
+python benchmarks/fit.py llama      all tensors at the peak, and the time at checkpointing's memory
+python benchmarks/fit.py smollm     what a first and a later microbatch allocate
+"""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers as hf
+
+from fxgraft.measure import MIB, best_times, peak_memory
+
+TOKENS = 1024
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def emulate_matmuls() -> torch.library.Library:
+    """For a CPU with no bf16 matmul. NumPy multiplies in fp32, in memory that torch never sees."""
+    import numpy as np
+
+    def floats(tensor: torch.Tensor) -> Any:
+        if tensor.dtype != torch.bfloat16:
+            return tensor.detach().numpy()
+        return np.left_shift(tensor.detach().view(torch.int16).numpy(), 16, dtype="i4").view("f4")
+
+    def addmm(bias: Any, a: Any, b: Any, *, beta: Any = 1, alpha: Any = 1, out: Any = None) -> Any:
+        product = floats(a) @ floats(b)
+        product *= alpha
+        if bias is not None and beta:
+            product += beta * floats(bias)
+        out = a.new_empty(product.shape) if out is None else out
+        return out.resize_(product.shape).copy_(torch.from_numpy(product))
+
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings(action="ignore"):
+        for name in ("mm", "mm.out"):
+            library.impl(name, lambda a, b, out=None: addmm(None, a, b, out=out), "CPU")
+        for name in ("addmm", "addmm.out"):
+            library.impl(name, addmm, "CPU")
+        library.impl("addmm_", lambda c, a, b, **scales: addmm(c, a, b, **scales, out=c), "CPU")
+    return library
+
+
+class Run:
+    """One contestant. With no ``options`` it is checkpointing under Inductor."""
+
+    def __init__(self, model: Any, options: dict[str, Any] | None, loss_outside: bool) -> None:
+        self.model, self._loss_outside = copy.deepcopy(model).train(), loss_outside
+        if options is None:
+            self.model.gradient_checkpointing_enable()
+        how = options and {"backend": "fxgraft", "options": {"enable": ["lazy"]} | options}
+        self._call = torch.compile(self.model, **(how or {}))
+        self._ids = torch.randint(model.config.vocab_size, (1, TOKENS))
+        self._optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-5, fused=True)
+
+    def microbatch(self) -> None:
+        ids = self._ids
+        with torch.autocast("cpu", torch.bfloat16):
+            if self._loss_outside:
+                logits = self._call(ids).logits[0, :-1]
+                loss = torch.nn.functional.cross_entropy(logits, ids[0, 1:])
+                del logits
+            else:
+                loss = self._call(ids, labels=ids).loss
+        loss.backward()
+
+    def step(self, microbatches: int = 1) -> None:
+        for _ in range(microbatches):
+            self.microbatch()
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+
+    def total(self, microbatches: int) -> int:
+        self.step(microbatches)
+        weights = sum(parameter.nbytes for parameter in self.model.parameters())
+        return 3 * weights + peak_memory(lambda: self.step(microbatches))
+
+
+def llama(arguments: argparse.Namespace) -> None:
+    config = hf.LlamaConfig(
+        hidden_size=512,
+        intermediate_size=1792,
+        num_hidden_layers=4,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+        vocab_size=16032,
+        use_cache=False,
+    )
+    model = hf.LlamaForCausalLM(config)
+    peer, least = (Run(model, o, arguments.loss_outside) for o in (None, {"budget.peak": "min"}))
+    for count in (1, 2):
+        theirs, ours = peer.total(count), least.total(count)
+        print(f"{count} microbatches: checkpointing {theirs / MIB:.0f} MiB, min {ours / MIB:.0f}")
+    alone = peak_memory(peer.step)
+    given = Run(model, {"budget.peak": alone}, arguments.loss_outside)
+    given.step()
+    steps: dict[str, Callable[[], object]] = {"peer": peer.step, "given": given.step}
+    times = best_times(steps | {"min": least.step}, arguments.rounds)
+    print(f"given checkpointing's {alone / MIB:.0f} MiB: {peak_memory(given.step) / MIB:.0f} MiB")
+    print(*(f"{name} {s / times['peer']:.2f}" for name, s in times.items()), "of its time")
+
+
+def smollm(arguments: argparse.Namespace) -> None:
+    model = hf.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32, use_cache=False)
+    for name, options in (("min", {"budget.peak": "min"}), ("checkpointing", None)):
+        run = Run(model, options, arguments.loss_outside)
+        run.microbatch()
+        later = peak_memory(run.microbatch)
+        run.model.zero_grad()
+        first = peak_memory(run.microbatch)
+        print(f"{name}: first {first / MIB:.0f} MiB, later {later / MIB:.0f} MiB", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("which", choices=["llama", "smollm"])
+    parser.add_argument("--emulate", action="store_true", help="multiply in fp32, with NumPy")
+    parser.add_argument("--loss-outside", action="store_true", help="of the compiled model")
+    parser.add_argument("--rounds", type=int, default=5)
+    given_arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    emulation = emulate_matmuls() if given_arguments.emulate else None
+    globals()[given_arguments.which](given_arguments)
