@@ -15,6 +15,7 @@ from fxgraft.backend.compiling import Compile, noting_errors
 from fxgraft.backend.config import config_patches
 from fxgraft.backend.resizing import Resizing
 from fxgraft.drivers import autograd_settings
+from fxgraft.explain import trace
 from fxgraft.graph.source import first_source
 from fxgraft.inductor.meters import unseen
 
@@ -32,7 +33,31 @@ def compile_graph(
         host.verifier.capture(example_inputs)
     with noting_errors(host), unseen():
         patches = config_patches(mode, host.options.inductor)
-        return run(Compile(host, gm, missing), example_inputs, patches)
+        whole, explained = Compile(host, gm, missing), trace.session()
+        if (
+            not (host.trace and explained and whole.can_judge())
+            or explained.use_cache
+            or is_saving()
+        ):
+            return run(whole, example_inputs, patches)
+        from fxgraft.backend.surveying import Surveyor
+
+        # A script may die before its backward, which the report must show all the same.
+        whole.is_eager, surveyor = True, Surveyor(explained, gm, example_inputs)
+        return surveyor.follow(run(whole, example_inputs, patches), host.trace.present, run)
+
+
+def follow_other(
+    gm: GraphModule, example_inputs: Sequence[Any], compile_it: Callable[[], Any]
+) -> Callable[..., Any]:
+    """What ``compile_it`` gives, which is Inductor's code for this graph."""
+    from fxgraft.backend.surveying import Surveyor
+
+    if (explained := trace.session()) is None:
+        return compile_it()
+    with unseen():
+        timelines = (surveyor := Surveyor(explained, gm, example_inputs)).inductors()
+        return surveyor.follow(compile_it(), lambda: timelines, run)
 
 
 def run(whole: Compile, inputs: Sequence[Any], patches: dict[str, Any]) -> Callable[..., Any]:

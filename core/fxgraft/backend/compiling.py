@@ -88,6 +88,9 @@ class Kept:
 class Compile:
     """One captured graph on its way through Inductor. It lives until the backward compiles."""
 
+    is_dry = False
+    """Whether the code is generated only to be read."""
+
     def __init__(self, host: StandardHost, gm: GraphModule, missing: Mapping[str, str]) -> None:
         """``missing`` is what ``seams.probe`` found."""
         self._missing, self.is_cacheable = missing, "post_grad" not in missing
@@ -113,7 +116,7 @@ class Compile:
         """That of a piece of this graph."""
         piece = copy.copy(self)
         piece._begin(self.host.fork(first_source(gm.graph.nodes)), gm)
-        piece.handover = handover
+        piece.handover, piece.is_eager = handover, self.is_eager
         return piece
 
     def _report(self, missing: Mapping[str, str]) -> None:
@@ -164,7 +167,7 @@ class Compile:
         if (self.is_eager or trace) and self.can_judge():
             from fxgraft.backend.recording import Recorder
 
-            self._recorder = Recorder(self._note_timeline)
+            self._recorder = Recorder(self._note_timeline, is_dry=self.is_dry)
         for stage, seam in seams.STAGE_SETTINGS.items():
             if stage in self._missing:
                 continue

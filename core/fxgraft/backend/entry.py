@@ -36,6 +36,21 @@ def backend(
     return compile_it()
 
 
+def followed_inductor(
+    gm: GraphModule, example_inputs: Sequence[Any], **settings: Any
+) -> Callable[..., Any]:
+    """Plain Inductor, for a script whose step ``fxgraft explain`` is to follow."""
+    wrapper = torch._TorchCompileInductorWrapper(
+        settings.get("mode"), settings.get("options"), None
+    )
+    compile_it = partial(wrapper, gm, example_inputs)
+    if seams.probe([*seams.OF_EVERY_COMPILE, "allocations"]):
+        return compile_it()
+    from fxgraft.backend.captured import follow_other
+
+    return follow_other(gm, example_inputs, compile_it)
+
+
 def _reset() -> None:
     """``torch.compiler.reset()`` calls this, to free the CUDA graphs of "reduce-overhead"."""
     if trees := sys.modules.get("torch._inductor.cudagraph_trees"):

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import copy
+import gc
+import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from rich.console import Console
@@ -19,6 +20,8 @@ from fxgraft.errors import FxgraftError
 from fxgraft.measure import MIB, peak_memory, seconds
 from fxgraft.report import record
 
+Model = SmallLM | HubLM
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", metavar="NAME", help="a Hugging Face causal LM, or its folder")
@@ -26,6 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--batch", type=_at_least(1), default=4, help="default: %(default)s")
     parser.add_argument("--tokens", type=_at_least(2), default=512, help="default: %(default)s")
     parser.add_argument("--budget", metavar="PEAK", help="a size such as 64MiB, a share, or min")
+    parser.add_argument(
+        "--total", metavar="SIZE", help="for all tensors; default: below the peers'"
+    )
     parser.add_argument("--device", choices=("cpu", "cuda"), help="default: cuda if there is one")
 
 
@@ -38,44 +44,53 @@ def _at_least(least: int) -> Callable[[str], int]:
     return whole_number
 
 
-class Trainer:
-    def __init__(
-        self,
-        model: SmallLM | HubLM,
-        backend: str,
-        device: str,
-        options: dict[str, Any] | None = None,
-    ) -> None:
-        self.losses: list[float] = []
-        self.times: list[float] = []
-        self._device = device
-        self._compiled = torch.compile(model, backend=backend, options=options)
-        self._optimizer = torch.optim.AdamW(model.parameters(), lr=model.learning_rate)
+class Result(NamedTuple):
+    peak: int
+    """Of all tensors, during a forward and backward."""
+    step_peak: int
+    seconds: float
+    losses: list[float]
 
-    def dry_run(self, ids: Tensor) -> None:
-        self._compiled(ids).backward()
-        self._optimizer.zero_grad()
 
-    def step(self, ids: Tensor) -> None:
-        def forward_and_backward() -> None:
-            loss = self._compiled(ids)
-            loss.backward()
-            self.losses.append(loss.item())
+def _train(model: Model, data: Tensor, device: str, **how: Any) -> Result:
+    """The memory is that of one more step, once the optimizer has its state."""
+    compiled = torch.compile(model, **how)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=model.learning_rate, fused=True)
+    losses, times = [], []
 
-        self.times.append(seconds(forward_and_backward, self._device))
-        self._optimizer.step()
-        self._optimizer.zero_grad()
+    def forward_and_backward(ids: Tensor) -> None:
+        (loss := compiled(ids)).backward()
+        losses.append(loss.item())
+
+    for ids in data:
+        times.append(seconds(partial(forward_and_backward, ids), device))
+        optimizer.step()
+        optimizer.zero_grad()
+    times.append(seconds(partial(forward_and_backward, data[0]), device))
+    optimizer.zero_grad()
+    peak = peak_memory(partial(forward_and_backward, data[0]), device)
+    state = [tensor for each in optimizer.state.values() for tensor in each.values()]
+    held = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers(), *state, data))
+    return Result(held + peak, peak, min(times), losses[: len(data)])
 
 
 def run(args: argparse.Namespace) -> int:
-    options = {} if args.budget is None else {"budget.peak": args.budget}
+    given = {"budget.peak": args.budget, "budget.total": args.total}
+    options = {name: setting for name, setting in given.items() if setting is not None}
     StandardHost(options)  # a bad option fails here, not after Inductor's compile
     device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
     if device == "cuda" and not torch.cuda.is_available():
         raise FxgraftError("torch finds no GPU. Use --device cpu.")
     console = Console(highlight=False, markup=False, soft_wrap=True)
-    torch.manual_seed(0)
-    model = (HubLM(args.model, args.tokens) if args.model else SmallLM(args.tokens)).to(device)
+
+    def make() -> Model:
+        """One model at a time, since a total counts every tensor of the process."""
+        torch.compiler.reset()
+        gc.collect()
+        torch.manual_seed(0)
+        return (HubLM(args.model, args.tokens) if args.model else SmallLM(args.tokens)).to(device)
+
+    model = make()
     data = batches(model.vocabulary, args.steps, args.batch, args.tokens).to(device)
     size = sum(parameter.numel() for parameter in model.parameters())
     console.print(
@@ -83,39 +98,45 @@ def run(args: argparse.Namespace) -> int:
         f"vocabulary {model.vocabulary}, {args.batch} x {args.tokens} tokens a step",
         style="bold",
     )
-
-    trainers = {
-        "Inductor": Trainer(copy.deepcopy(model), "inductor", device),
-        "fxgraft": Trainer(model, "fxgraft", device, options),
-    }
-    peaks = {}
+    results: dict[str, Result] = {}
     with record() as report:
-        for name, trainer in trainers.items():
-            console.print(f"Compiling with {name} ...")
-            with console.status("the first time takes up to a minute"):
-                trainer.dry_run(data[0])
-                peaks[name] = peak_memory(partial(trainer.dry_run, data[0]), device)
-        for step, ids in enumerate(data, start=1):
-            for trainer in trainers.values():
-                trainer.step(ids)
-            losses = "   ".join(f"{name} {t.losses[-1]:.4f}" for name, t in trainers.items())
-            console.print(f"step {step}/{args.steps}   loss: {losses}")
-
-    console.print(_comparison(trainers, peaks))
+        for name in ("Inductor", "checkpointing", "fxgraft"):
+            how: dict[str, Any] = {}
+            if name == "checkpointing":
+                model.use_checkpoints()
+            elif name == "fxgraft":
+                options = options or {"budget.total": _below(results["checkpointing"], 4 * size)}
+                how = {"backend": "fxgraft", "options": options}
+            console.print(f"Training with {name}{f', options={options}' * bool(how)} ...")
+            with console.status("the first compile takes up to a minute"):
+                results[name] = _train(model, data, device, **how)
+            del model
+            model = make()
+    for step in range(args.steps):
+        losses = "   ".join(f"{name} {r.losses[step]:.4f}" for name, r in results.items())
+        console.print(f"step {step + 1}/{args.steps}   loss: {losses}")
+    console.print(_comparison(results))
     console.print("Report", style="bold")
     console.print(str(report))
     return 0
 
 
-def _comparison(trainers: dict[str, Trainer], peaks: dict[str, int]) -> Table:
-    table = Table("Forward and backward", *trainers, "ratio")
+def _below(peer: Result, gradients: int) -> str:
+    """A card with room for the gradients, and for half of all else in the peer's step."""
+    return f"{math.ceil((peer.peak - max(0, peer.step_peak - gradients) / 2) / MIB)}MiB"
+
+
+def _comparison(results: dict[str, Result]) -> Table:
+    table = Table("Forward and backward", "Inductor", "fxgraft", "ratio", "checkpointing")
     for column in table.columns[1:]:
         column.justify = "right"
     rows = [
-        ("peak memory", "{:.0f} MiB", [peaks[name] / MIB for name in trainers]),
-        ("best step time", "{:.3f} s", [min(t.times) for t in trainers.values()]),
-        ("last loss", "{:.4f}", [t.losses[-1] for t in trainers.values()]),
+        ("all tensors", "{:.0f} MiB", [result.peak / MIB for result in results.values()]),
+        ("peak memory", "{:.0f} MiB", [result.step_peak / MIB for result in results.values()]),
+        ("best step time", "{:.3f} s", [result.seconds for result in results.values()]),
+        ("last loss", "{:.4f}", [result.losses[-1] for result in results.values()]),
     ]
-    for label, form, (inductor, ours) in rows:
-        table.add_row(label, form.format(inductor), form.format(ours), f"{ours / inductor:.2f}")
+    for label, form, (inductor, peer, ours) in rows:
+        ratio = f"{ours / inductor:.2f}"
+        table.add_row(label, form.format(inductor), form.format(ours), ratio, form.format(peer))
     return table

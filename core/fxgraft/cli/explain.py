@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 import runpy
 import sys
 import traceback
@@ -11,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from fxgraft.cli.borrowing import borrowing
 from fxgraft.errors import FxgraftError
 from fxgraft.explain.document import REPORT, document_of
 from fxgraft.explain.page import page
@@ -19,6 +21,7 @@ from fxgraft.explain.trace import explaining
 from fxgraft.formats import FormatError, check_limits, dumps, write_whole
 
 _WRITERS = {"json": dumps, "html": page}
+_OUT_OF_MEMORY = re.compile(r"out ?of ?memory|can(no|.)t allocate memory|bad_alloc", re.IGNORECASE)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -96,28 +99,31 @@ def _explain(command: Sequence[str], use_cache: bool) -> dict[str, Any]:
     sys.argv = list(command)
     sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
     try:
-        with explaining(use_cache=use_cache) as session:
-            exit_code = _run_script(script)
+        with explaining(use_cache=use_cache) as session, borrowing():
+            exit_code, is_out_of_memory = _run_script(script)
     finally:
         sys.argv, sys.path[:] = arguments, search
-    return document_of(session, command, exit_code)
+    return document_of(session, command, exit_code, is_out_of_memory)
 
 
-def _run_script(script: str) -> int:
-    """As ``python SCRIPT`` would. However it ends, what it compiled is worth a report."""
+def _run_script(script: str) -> tuple[int, bool]:
+    """As ``python SCRIPT`` would. However it ends, what it compiled is worth a report.
+
+    Returns its exit code, and whether it ran out of memory.
+    """
     try:
         runpy.run_path(script, run_name="__main__")
     except SystemExit as stop:
         if isinstance(stop.code, int | None):
-            return int(stop.code or 0)
+            return int(stop.code or 0), False
         print(stop.code, file=sys.stderr)
-        return 1
+        return 1, False
     except KeyboardInterrupt:
-        return 130
+        return 130, False
     except Exception as error:
         frames = error.__traceback__
         while frames is not None and frames.tb_frame.f_code.co_filename != script:
             frames = frames.tb_next
         traceback.print_exception(type(error), error, frames)
-        return 1
-    return 0
+        return 1, isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(repr(error)))
+    return 0, False

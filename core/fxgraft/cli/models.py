@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from fxgraft.errors import FxgraftError
 
@@ -38,11 +39,18 @@ class SmallLM(nn.Module):
         super().__init__()
         self.embed = nn.Embedding(self.vocabulary, width)
         self.positions = nn.Parameter(torch.zeros(tokens, width))
-        self.blocks = nn.Sequential(*(Block(width, 4) for _ in range(layers)), nn.LayerNorm(width))
+        self.blocks = nn.ModuleList(Block(width, 4) for _ in range(layers))
+        self.norm, self._checkpoints = nn.LayerNorm(width), False
         self.head = nn.Linear(width, self.vocabulary, bias=False)
 
+    def use_checkpoints(self) -> None:
+        self._checkpoints = True
+
     def forward(self, ids: Tensor) -> Tensor:
-        logits = self.head(self.blocks(self.embed(ids) + self.positions))
+        x = self.embed(ids) + self.positions
+        for block in self.blocks:
+            x = checkpoint(block, x, use_reentrant=False) if self._checkpoints else block(x)
+        logits = self.head(self.norm(x))
         return F.cross_entropy(logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten())
 
 
@@ -70,6 +78,12 @@ class HubLM(nn.Module):
         model.loss_type = "ForCausalLM"  # left unset, it logs a warning, which breaks the graph
         self.model = model.eval()  # no dropout, so that both backends see the same numbers
         self.vocabulary = config.vocab_size
+
+    def use_checkpoints(self) -> None:
+        """A layer checkpoints only in training mode. Its parts stay out of that, with no dropout."""
+        self.model.gradient_checkpointing_enable()
+        for module in self.model.modules():
+            module.training = getattr(module, "gradient_checkpointing", False)
 
     def forward(self, ids: Tensor) -> Tensor:
         return self.model(input_ids=ids, labels=ids, use_cache=False).loss

@@ -1,15 +1,16 @@
-"""The page's two charts, as SVG: memory over the step, and the timeline of an overlap."""
+"""The page's charts, as SVG: memory over the step, and the timeline of an overlap."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from fxgraft.explain.digest import duration, size
+from fxgraft.explain.digest import NAMES, duration, layers, size
 from fxgraft.explain.markup import Markup, tag
 from fxgraft.formats import conform
 
 _WIDTH, _LEFT, _RIGHT = 960, 110, 950
+_TOP, _BOTTOM = 12.0, 200.0
 _SPANS = [{"start_us": float, "end_us": float, "label": str}]
 _SCHEDULE = {"total_us": float, "exposed_us": float, "compute": _SPANS, "communication": _SPANS}
 
@@ -24,29 +25,49 @@ def _round_up(count: float) -> float:
     return -(-count // step) * step
 
 
-def memory_chart(before: Mapping[str, Any], after: Mapping[str, Any]) -> Markup:
-    top, bottom = 12.0, 200.0
-    most = _round_up(max(before["peak_bytes"], after["peak_bytes"], 4))
+def _axes(peak: float) -> tuple[list[Markup], Callable[[float], float]]:
+    """The grid of a chart of memory, and the height of any size in it."""
+    most = _round_up(max(peak, 4))
 
     def y(count: float) -> float:
-        return bottom - count / most * (bottom - top)
+        return _BOTTOM - count / most * (_BOTTOM - _TOP)
 
     parts = []
     for quarter in range(5):
         level = y(most * quarter / 4)
         parts.append(tag("line.grid", x1=_LEFT, x2=_RIGHT, y1=level, y2=level))
         parts.append(tag("text.end", size(most * quarter / 4), x=_LEFT - 8, y=level + 4))
+    return parts, y
+
+
+def step_chart(step: Mapping[str, Any]) -> Markup:
+    curves = layers(step)
+    parts, y = _axes(max((max(curve, default=0) for _, curve in curves), default=0))
+    for role, live in reversed(curves):
+        steps = "".join(f"V{y(n):.1f}H{_x((i + 1) / len(live)):.1f}" for i, n in enumerate(live))
+        area = f"M{_LEFT} {_BOTTOM}{steps}V{_BOTTOM}"
+        parts.append(tag(f"path.mark.{role}", tag("title", NAMES[role]), d=area))
+    start = min(1, max(0, step["backward_starts"]))
+    parts.append(tag("text.middle", "forward", x=_x(start / 2), y=_BOTTOM + 20))
+    parts.append(
+        tag("text.middle", "backward" * (start < 1), x=_x((1 + start) / 2), y=_BOTTOM + 20)
+    )
+    return tag("svg", parts, viewBox=f"0 0 {_WIDTH} 228", role="img", aria_label="Memory by role")
+
+
+def memory_chart(before: Mapping[str, Any], after: Mapping[str, Any]) -> Markup:
+    parts, y = _axes(max(before["peak_bytes"], after["peak_bytes"]))
     for name, curve in (("before", before), ("after", after)):
         live = curve["live_bytes"]
         steps = "".join(f"V{y(n):.1f}H{_x((i + 1) / len(live)):.1f}" for i, n in enumerate(live))
         title = tag("title", f"{name}: peak {size(curve['peak_bytes'])}")
-        parts.append(tag(f"path.{name}", title, d=f"M{_LEFT} {bottom}{steps}V{bottom}"))
+        parts.append(tag(f"path.{name}", title, d=f"M{_LEFT} {_BOTTOM}{steps}V{_BOTTOM}"))
         if start := curve.get("backward_starts"):
-            parts.append(tag(f"path.mark.{name}", d=f"M{_x(start):.1f} {bottom + 2}l-5 9h10z"))
+            parts.append(tag(f"path.mark.{name}", d=f"M{_x(start):.1f} {_BOTTOM + 2}l-5 9h10z"))
     caption = "ops, in the order of each graph"
     if before.get("backward_starts"):
         caption += "; a triangle marks the first use of the upstream gradient"
-    parts.append(tag("text.middle", caption, x=_x(0.5), y=bottom + 28))
+    parts.append(tag("text.middle", caption, x=_x(0.5), y=_BOTTOM + 28))
     return tag("svg", parts, viewBox=f"0 0 {_WIDTH} 234", role="img", aria_label="Memory in use")
 
 

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from fxgraft.explain.document import passes_of
+from fxgraft.explain.step import ROLES
 
 NO_GRAPHS = 'No graph reached the plugins. They see only what is compiled with backend="fxgraft".'
 FROM_CACHE = "Loaded from the cache, so no pass after pre_grad ran on it."
+NAMES = {
+    "state": "optimizer state and other tensors",
+    "gradient": "gradients",
+    "eager": "eager code",
+}
+NAMES |= {"weights": "weights", "saved": "saved for the backward", "temporary": "temporaries"}
 ESTIMATE = (
     "Estimated from the lifetimes of the graph's values. It leaves out the inputs, the "
     "parameters, and any scratch space that an op does not declare."
@@ -88,13 +96,50 @@ def memories(graph: Mapping[str, Any]) -> list[tuple[str, Any, Any]]:
     return found
 
 
-def holders(graph: Mapping[str, Any]) -> list[tuple[str, str, str, str]]:
-    """What is alive at the peak: its size, its state, its module and its line."""
+def holders(peak: Mapping[str, Any] | None) -> list[tuple[str, str, str, str, str]]:
+    """What is alive at the peak: its size, its state, its shape, its module and its line."""
     return [
-        (size(row["bytes"]), f"{row['count']} {row['state']}", row["module"], row["source"])
-        for row in (graph.get("peak") or {}).get("holders", ())
-        if row["bytes"]
+        (
+            size(r["bytes"]),
+            f"{r['count']} {r['state']}",
+            r.get("shape") or "",
+            r["module"],
+            r["source"],
+        )
+        for r in (peak or {}).get("holders", ())
+        if r["bytes"]
     ]
+
+
+def layers(step: Mapping[str, Any]) -> list[tuple[str, list[float]]]:
+    """The curve of each role that has any memory, with all those below it added."""
+    found: list[tuple[str, list[float]]] = []
+    for role in ROLES:
+        if any(size > 0 for size in step["curves"].get(role, ())):
+            below = found[-1][1] if found else itertools.repeat(0)
+            found.append((role, [max(0, a) + b for a, b in zip(step["curves"][role], below)]))
+    return found
+
+
+def headline(step: Mapping[str, Any]) -> str:
+    text = f"All tensors take {size(step['peak_bytes'])} at its peak, by the generated code"
+    if step.get("measured_bytes"):
+        return f"{text}, and {size(step['measured_bytes'])} as measured."
+    if step["is_out_of_memory"]:
+        calls = f"{step['calls']} compiled call{'s' * (step['calls'] != 1)}"
+        return f"The script ran out of memory in it, having begun {calls}. {text} of those alone."
+    return f"{text}. The step did not end."
+
+
+def expectation(advice: Mapping[str, Any]) -> str:
+    return (
+        f"{advice['purpose'].capitalize()}, expect about {size(advice['bytes'])} in all, "
+        f"{size(advice['step_bytes'])} of it in the step, and {advice['time']:.2f} of the time:"
+    )
+
+
+def call(advice: Mapping[str, Any]) -> str:
+    return f'torch.compile(model, backend="fxgraft", options={advice["options"]})'
 
 
 def partition(graph: Mapping[str, Any]) -> str:

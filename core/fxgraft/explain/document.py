@@ -10,6 +10,7 @@ from typing import Any
 import importlib_metadata
 import torch
 
+from fxgraft.explain.step import section
 from fxgraft.explain.trace import Session, Trace
 from fxgraft.formats import Format, pruned
 from fxgraft.host.private import redacted, secrets_of
@@ -23,10 +24,14 @@ _STAGE |= {"memory": {"before": _CURVE, "after?": _CURVE}}
 _REMARK: dict[str, Any] = {"cached": bool, "data": dict}
 _REMARK |= dict.fromkeys(("plugin", "status", "message", "source", "stage", "phase"), str)
 _GRAPH = {"source": str, "error": str, "cached": bool, "plugins": [str]}
-_HOLDER = {"state": str, "module": str, "source": str, "bytes": float, "count": int}
+_HOLDER = {"state": str, "module": str, "source": str, "bytes": float, "count": int, "shape?": str}
 _PEAK: dict[str, Any] = {"curve": _CURVE, "holders": [_HOLDER]}
 _PEAK |= dict.fromkeys(("saved_bytes", "recomputed_bytes", "tiled_bytes"), float)
 _GRAPH |= {"remarks": [_REMARK], "stages": [_STAGE], "peak?": _PEAK, "untouched?": _CURVE}
+_ADVICE = {"purpose": str, "options": str, "bytes": float, "step_bytes": float, "time": float}
+_STEP: dict[str, Any] = {"curves": {str: [float]}, "holders": [_HOLDER], "advice": [_ADVICE]}
+_STEP |= {"backward_starts": float, "peak_bytes": float, "measured_bytes?": float, "calls": int}
+_STEP |= {"is_out_of_memory": bool}
 REPORT = Format(
     "report",
     version=1,
@@ -36,15 +41,19 @@ REPORT = Format(
         "versions": {str: str},
         "graphs": [_GRAPH],
         "sources": {str: str},
+        "step?": _STEP,
     },
 )
 
 
-def document_of(session: Session, command: Sequence[str], exit_code: int) -> dict[str, Any]:
+def document_of(
+    session: Session, command: Sequence[str], exit_code: int, is_out_of_memory: bool = False
+) -> dict[str, Any]:
     """Of ``command`` it holds only the script, since an argument may be a secret."""
     arguments = _texts_in(command[1:])
     graphs = [_graph(trace, arguments) for trace in session.traces if not trace.abandoned]
-    places = {graph["source"] for graph in graphs}
+    whole = section(session.step, is_out_of_memory)
+    places = {row["source"] for row in (*graphs, *(whole["holders"] if whole else ()))}
     for graph in graphs:
         places |= {remark["source"] for remark in graph["remarks"]}
         places |= {row["source"] for row in (graph["peak"] or {}).get("holders", ())}
@@ -54,6 +63,7 @@ def document_of(session: Session, command: Sequence[str], exit_code: int) -> dic
         "exit_code": exit_code,
         "versions": {"fxgraft": importlib_metadata.version("fxgraft"), "torch": torch.__version__},
         "graphs": graphs,
+        "step": whole,
         "sources": {place: text for place in sorted(places) if (text := _line(place))},
     }
     return REPORT.stamp(content)

@@ -11,7 +11,7 @@ from importlib import resources
 from typing import Any
 
 from fxgraft.explain import digest
-from fxgraft.explain.charts import memory_chart, timeline_chart
+from fxgraft.explain.charts import memory_chart, step_chart, timeline_chart
 from fxgraft.explain.document import passes_of
 from fxgraft.explain.markup import Markup, tag
 from fxgraft.report import replay_advice
@@ -39,6 +39,7 @@ def page(document: Mapping[str, Any]) -> str:
         "body",
         tag("h1", "fxgraft explain ", tag("code", command)),
         tag("p.note", ", ".join(facts)),
+        _step(document["step"], document["sources"]) if document.get("step") else None,
         _overview(graphs) if graphs else tag("p", digest.NO_GRAPHS),
         (_graph(number, graph, document["sources"]) for number, graph in enumerate(graphs, 1)),
     )
@@ -50,6 +51,26 @@ def _table(headings: list[str], rows: Any) -> Markup:
     head = tag("tr", (tag("th", heading) for heading in headings))
     body = (tag("tr", (tag("td", cell) for cell in row)) for row in rows)
     return tag("div.scroll", tag("table", head, body))
+
+
+def _tensors(holders: Any, sources: Mapping[str, str]) -> Markup:
+    rows = ([*cells, _source(place, sources)] for *cells, place in holders)
+    return _table(["Size", "Tensors", "Shape", "Module", "Line"], rows)
+
+
+def _step(step: Mapping[str, Any], sources: Mapping[str, str]) -> Iterator[Markup]:
+    yield tag("h2", "The last step")
+    yield tag("p", digest.headline(step))
+    yield tag("p.legend", (tag(f"span.{r}", digest.NAMES[r]) for r, _ in digest.layers(step)))
+    yield tag("div.scroll", step_chart(step))
+    if holders := digest.holders(step):
+        yield tag("h3", "The largest tensors at the peak")
+        yield _tensors(holders, sources)
+    if step["advice"]:
+        yield tag("h3", "What to set")
+    for advice in step["advice"]:
+        yield tag("p", digest.expectation(advice))
+        yield tag("pre", digest.call(advice))
 
 
 def _overview(graphs: list[Any]) -> Markup:
@@ -114,10 +135,9 @@ def _memory(graph: Mapping[str, Any]) -> Iterator[Markup]:
 
 
 def _holders(graph: Mapping[str, Any], sources: Mapping[str, str]) -> Iterator[Markup]:
-    if holders := digest.holders(graph):
+    if holders := digest.holders(graph.get("peak")):
         yield tag("h3", "Alive at the peak")
-        rows = ([*cells, _source(place, sources)] for *cells, place in holders)
-        yield _table(["Size", "Tensors", "Module", "Line"], rows)
+        yield _tensors(holders, sources)
         yield tag("p.note", digest.partition(graph))
 
 

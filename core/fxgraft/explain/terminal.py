@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rich.console import Console
@@ -13,6 +14,9 @@ from fxgraft.explain import digest
 from fxgraft.report import replay_advice
 
 _STYLES = {"applied": "green", "failed": "bold red", "info": "cyan"}
+_MARKS = {"weights": ("W", "blue"), "state": ("O", "cyan"), "gradient": ("G", "magenta")}
+_MARKS |= {"saved": ("S", "yellow"), "temporary": ("t", "green"), "eager": ("e", "red")}
+_COLUMNS, _ROWS = 64, 10
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -56,10 +60,9 @@ def print_report(document: Mapping[str, Any]) -> None:
                 ("  Estimated peak memory", "bold"),
                 f" ({title}): {peaks[0]} before, {peaks[1]} after",
             )
-        if holders := digest.holders(graph):
+        if holders := digest.holders(graph.get("peak")):
             say(("  Alive at the peak", "bold"), f"  {digest.partition(graph)}")
-        for amount, state, module, place in holders:
-            say(f"    {amount:>10}  {state:<14} {module}  ", (place, "dim"))
+        _list_holders(say, holders)
         if timings := digest.timings(graph):
             say(("  Time in each pass", "bold"))
         names = [t.name if t.name == t.plugin else f"{t.name} ({t.plugin})" for t in timings]
@@ -70,3 +73,42 @@ def print_report(document: Mapping[str, Any]) -> None:
                 f"{name:<{max(map(len, names))}}  ",
                 (timing.outcome + (check if timing.verify_seconds else ""), "dim"),
             )
+    if step := document.get("step"):
+        _print_step(say, step)
+
+
+def _list_holders(say: Callable[..., None], holders: Sequence[Sequence[str]]) -> None:
+    width = max((len(row[2]) for row in holders), default=0)
+    for amount, state, shape, module, place in holders:
+        say(f"    {amount:>10}  {state:<14} {shape:<{width}}  {module}  ", (place, "dim"))
+
+
+def _print_step(say: Callable[..., None], step: Mapping[str, Any]) -> None:
+    say(("\nThe last step", "bold"), f"  {digest.headline(step)}")
+    layers = digest.layers(step)
+    if layers and (top := max(totals := layers[-1][1], default=0)):
+        edges = [len(totals) * column // _COLUMNS for column in range(_COLUMNS + 1)]
+        spans = (range(a, max(a + 1, b)) for a, b in itertools.pairwise(edges))
+        points = [max(span, key=totals.__getitem__) for span in spans]
+        for row in range(_ROWS, 0, -1):
+            level = top * (row - 0.5) / _ROWS
+            cells = (
+                next((_MARKS[role] for role, curve in layers if curve[point] >= level), " ")
+                for point in points
+            )
+            say(f"  {digest.size(top * row / _ROWS) * (row % 5 == 0):>10} |", *cells)
+        forward = round(_COLUMNS * min(1, max(0, step["backward_starts"])))
+        say(
+            f"  {'':>10} +{'forward':-^{forward}}{'backward' * (forward < _COLUMNS):=^{_COLUMNS - forward}}"
+        )
+        for role, _ in reversed(layers):
+            most = digest.size(max(step["curves"][role]))
+            say(f"  {'':>10} ", _MARKS[role], f" {digest.NAMES[role]}, up to {most}")
+    if holders := digest.holders(step):
+        say(("  The largest tensors at the peak", "bold"))
+        _list_holders(say, holders)
+    if step["advice"]:
+        say(("  What to set", "bold"))
+    for advice in step["advice"]:
+        say(f"    {digest.expectation(advice)}")
+        say((f"      {digest.call(advice)}", "green"))

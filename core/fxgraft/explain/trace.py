@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 
 from fxgraft.answers import STAGES
 from fxgraft.explain import listing, memory
+from fxgraft.explain.step import StepLog
 from fxgraft.graph import Timeline
 from fxgraft.graph.frozen import Freezer
 from fxgraft.graph.snapshot import Snapshot
@@ -29,6 +30,9 @@ class Session:
     use_cache: bool
     """Whether a graph may come from the cache, and so with no pass run to show."""
     traces: list[Trace] = field(default_factory=list)
+    step: StepLog | None = None
+    follower: Any = None
+    """What fills in that log."""
 
 
 _session: Session | None = None  # not a ContextVar: the script may compile on any thread
@@ -41,7 +45,24 @@ def explaining(*, use_cache: bool = False) -> Iterator[Session]:
     try:
         yield _session
     finally:
+        if _session.follower:
+            _session.follower.close()
         _session = outer
+
+
+@contextlib.contextmanager
+def not_explaining() -> Iterator[None]:
+    """For a compile that is explain's own. Dynamo's lock keeps any other from running meanwhile."""
+    global _session
+    outer, _session = _session, None
+    try:
+        yield
+    finally:
+        _session = outer
+
+
+def session() -> Session | None:
+    return _session
 
 
 def begin_trace(host: Host, checks: Checks) -> Trace | None:
@@ -72,6 +93,9 @@ class Trace(Instrument):
 
     def note_untouched(self, joint: GraphModule) -> None:
         self.untouched = memory.curve(Freezer()(joint))
+
+    def present(self) -> Mapping[str, Timeline]:
+        return self.timelines()
 
     def peak(self) -> dict[str, Any] | None:
         """What is alive at the peak of the graphs that are compiled, if any was."""
@@ -114,6 +138,8 @@ class Trace(Instrument):
         if record["changed"]:
             before, self._lines = self._lines, listing.lines(Freezer()(gm))
             record["diff"] = listing.diff(before, self._lines)
+        if bills and self.host.goal and step.group == self.host.goal.plugin:
+            bills[step.group] = max(0, record["seconds"] - sum(bills.values()))  # the search
         if bills:
             self.stages[-1]["passes"][-1:] = self._by_plugin(record, bills)
 

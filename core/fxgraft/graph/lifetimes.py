@@ -92,7 +92,7 @@ class Timeline:
     def live(self, at: Sizes | None = None) -> list[int]:
         """The bytes held during each step. With an accelerator, the host's are left out."""
         size = self._measure(at)
-        return add_up(((size(a), a.first, a.last) for a in self._counted()), len(self.steps))
+        return add_up(((size(a), a.first, a.last) for a in self.counted()), len(self.steps))
 
     def peak(self, at: Sizes | None = None) -> int:
         return max(self.live(at), default=0)
@@ -101,7 +101,7 @@ class Timeline:
         """Largest first."""
         live = self.live(at) or [0]
         top = live.index(max(live))
-        alive = (a for a in self._counted() if a.first <= top <= a.last and a.size)
+        alive = (a for a in self.counted() if a.first <= top <= a.last and a.size)
         return sorted(alive, key=self._measure(at), reverse=True)
 
     def peaks(self, at: Sizes | None = None) -> tuple[int, int]:
@@ -112,10 +112,11 @@ class Timeline:
     def held(self, at: Sizes | None = None) -> int:
         """The bytes that the forward leaves allocated: its results, and what it saves."""
         end = len(self.steps) - 1 if self.backward_starts is None else self.backward_starts
-        kept = (a for a in self._counted() if a.first < end and (end <= a.last or a.outputs))
+        kept = (a for a in self.counted() if a.first < end and (end <= a.last or a.outputs))
         return sum(map(self._measure(at), kept))
 
-    def _counted(self) -> list[Allocation]:
+    def counted(self) -> list[Allocation]:
+        """Less the inputs, and less the host's if there is an accelerator."""
         own = [allocation for allocation in self.allocations if not allocation.is_input]
         return [allocation for allocation in own if allocation.device != "cpu"] or own
 
@@ -144,7 +145,7 @@ class Timeline:
                     last = allocation.added_at + start
                 joined.append(replace(allocation, first=first, last=last, is_input=False))
         if holds_results:  # the loss, and the gradient of 1 that starts the backward
-            device = next((a.device for a in self._counted()), "cpu")
+            device = next((a.device for a in self.counted()), "cpu")
             size = 16 if device == "cpu" else 1024
             joined.append(Allocation(size, start, end, "gradient", device=device, name="the loss"))
         steps = [*self.steps, *backward.steps]

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from torch.fx import Graph, Node
 
 from fxgraft.answers import Offer
+from fxgraft.graph.costs import seconds
 from fxgraft.graph.facts import is_freed, is_spared, is_tangent
 from fxgraft.graph.fusion import Stored
 from fxgraft.graph.kernels import Buffer, kernels_of
@@ -156,6 +157,11 @@ class Model:
         tagged = (i for i, kernel in enumerate(kernels) if will_recompute(kernel.node))
         self.given = frozenset(i for i in (*tagged, *remade) if not kernels[i].is_backward)
         """The kernels that every plan recomputes, as those of the user's checkpoints."""
+
+    def seconds(self) -> float:
+        """Of all its kernels, each run once."""
+        moved = (sum(self._sizes[b] for b in (*r, *m)) for r, m in zip(self.reads, self.makes))
+        return sum(seconds([k.node, *k.inlined], moved=n) for k, n in zip(self.kernels, moved))
 
     def buffers_of(self, nodes: Collection[Node]) -> list[int]:
         return [buffer for node in nodes for buffer in self._held_by.get(node, ())]

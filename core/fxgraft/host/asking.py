@@ -133,8 +133,9 @@ class Question:
         self._host, self._hook, self._site, self._on_failure = host, hook, site, on_failure
         self._check = CHECKS.get(hook, lambda value, arguments: value)
         make = context or HostContext
+        bill = (lambda plugin, call: call) if hook == "observe_remark" else host.billed
         self._calls = [
-            (plugin.name, host.billed(plugin.name, implementation.bind(make(host, plugin, site))))
+            (plugin.name, bill(plugin.name, implementation.bind(make(host, plugin, site))))
             for plugin in (host.implementers(hook) if among is None else among)
             for implementation in plugin.hooks.get(hook, ())
         ]

@@ -83,6 +83,8 @@ class Plan(NamedTuple):
     inductor: int
     """Both by the model of memory, unless the goal had Inductor's."""
     is_smallest: bool
+    step_seconds: float = 0.0
+    """Those of the graph before the plan, by the same model."""
 
 
 def together(plans: Sequence[Plan | None]) -> Plan | None:
@@ -91,4 +93,5 @@ def together(plans: Sequence[Plan | None]) -> Plan | None:
         return None
     offers = [taken for plan in made for taken in plan.offers]
     recomputed, seconds = sum(p.recomputed for p in made), sum(p.seconds for p in made)
-    return Plan(offers, recomputed, seconds, 0, 0, all(p and p.is_smallest for p in plans))
+    is_smallest = all(plan and plan.is_smallest for plan in plans)
+    return Plan(offers, recomputed, seconds, 0, 0, is_smallest, sum(p.step_seconds for p in made))

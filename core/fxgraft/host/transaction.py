@@ -64,13 +64,14 @@ def attempt(
     site: Site,
     gm: GraphModule,
     edit: Callable[[], Any],
+    is_routine: bool = False,
     **traits: Any,
 ) -> bool:
     """Run ``edit`` on behalf of ``plugin``, and return whether the graph changed.
 
     ``edit`` returns True if it changed the graph, though a change is noticed anyway. If it raises,
     refuses, fails or leaves a bad graph, the graph is restored and its "applied" remarks dropped.
-    ``traits`` are further fields of the ``Edit``.
+    One that ``is_routine`` gets no remark. ``traits`` are further fields of the ``Edit``.
     """
     if plugin.name in host.state.failed:
         return False
@@ -88,7 +89,7 @@ def attempt(
                     return False
                 source = _source_of_edit(before)
                 transaction.commit(Edit(plugin.name, label, source, **traits))
-                if not any(remark.status == "applied" for remark, _ in remarks):
+                if not (is_routine or any(remark.status == "applied" for remark, _ in remarks)):
                     host.remark(
                         plugin.name, "applied", f"{label} changed the graph", site, source=source
                     )

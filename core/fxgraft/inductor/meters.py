@@ -120,22 +120,22 @@ class _Cpu(Meter):
         spans = {storage.data_ptr(): storage.nbytes() for storage in self._foreign}
         held = self.poll() + sum(spans.values())
         if total == math.inf:
-            total = _USABLE * (_container_limit() - max(0, _resident() - held))
+            total = _USABLE * _cpu_room(held)
         return int(total), held
 
 
-def _container_limit() -> int:
+def _cpu_room(held: int) -> int:
+    """The machine's, the container's or the process's limit, less what is not in tensors."""
+    import resource
+
+    page, statm = os.sysconf("SC_PAGE_SIZE"), Path("/proc/self/statm")
+    mapped, resident, shared, *_ = map(int, statm.read_text().split() if statm.exists() else "000")
     texts = (path.read_text().strip() for path in map(Path, _CGROUP_LIMITS) if path.exists())
-    limits = [int(text) for text in texts if text.isdecimal()]
-    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *limits])
-
-
-def _resident() -> int:
-    """The process's memory, less the files that it has mapped."""
-    if not (path := Path("/proc/self/statm")).exists():
-        return 0
-    _, resident, shared, *_ = map(int, path.read_text().split())
-    return (resident - shared) * os.sysconf("SC_PAGE_SIZE")
+    limit = min([page * os.sysconf("SC_PHYS_PAGES"), *(int(t) for t in texts if t.isdecimal())])
+    room = limit - max(0, page * (resident - shared) - held)
+    if (addresses := resource.getrlimit(resource.RLIMIT_AS)[0]) == resource.RLIM_INFINITY:
+        return room
+    return min(room, addresses - page * mapped + held)
 
 
 _meters: dict[torch.device, Meter | None] = {}

@@ -12,12 +12,11 @@ from fxgraft.graph.kernels import Kernel, kernels_of
 from fxgraft.inductor import fences
 
 
-def put_in_order(gm: GraphModule, phase: str) -> str:
+def put_in_order(gm: GraphModule, phase: str) -> None:
     if phase == "backward":
         _sink_copies(gm)
     _remake(gm.graph)
     _keep_matmuls(gm.graph)
-    return "put the kernels in the planned order"
 
 
 def _sink_copies(gm: GraphModule) -> None:

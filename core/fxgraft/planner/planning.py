@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from typing import Any
 
 from torch.fx import GraphModule, Node
 
@@ -61,11 +62,11 @@ class Planning:
             node.meta[PRIVATE] = True
         # The gradients of two losses may share a value, which a tile needs apart for each.
         self._merge(node for node in self._gm.graph.nodes if not is_backward(node))
-        rounds, is_merged = 0, False
+        rounds, is_merged, before = 0, False, 0.0
         while True:
             with collector_paused():
                 search = self.search(may_edit=rounds < _MOST_EDITS)
-                run = self.choose(search, aim)
+                run, before = self.choose(search, aim), before or search.model.seconds()
             if run.choice.edits:
                 rounds, is_merged = rounds + self._apply(run.choice.edits), True
                 self._merge(self._gm.graph.nodes)
@@ -77,7 +78,7 @@ class Planning:
             self._host.state.timelines["planned"] = search.model.timeline(run)
         recomputed = len(run.choice.recomputed - search.model.given)
         seconds = self._seconds + search.seconds(run)
-        return Plan(self._taken, recomputed, seconds, run.peak, inductor, run.peak > aim)
+        return Plan(self._taken, recomputed, seconds, run.peak, inductor, run.peak > aim, before)
 
     def _aim(self) -> tuple[int, int]:
         """With Inductor's peak. A body aims at the share that the whole graph must reach."""
@@ -121,22 +122,15 @@ class Planning:
         return search.best(aim)
 
     def _merge(self, nodes: Iterable[Node]) -> bool:
-        def merge() -> None:
-            if merged := merge_duplicates(self._gm.graph, nodes):
-                self._say(self._goal.plugin, f"merged {merged} nodes that repeat others")
-
-        return self._site.phase == "joint" and self._edit(self._goal.plugin, "merging nodes", merge)
+        merge = lambda: bool(merge_duplicates(self._gm.graph, nodes))  # noqa: E731
+        is_joint = self._site.phase == "joint"
+        return is_joint and self._edit(self._goal.plugin, "merging nodes", merge, is_routine=True)
 
     def _tag(self, search: Search, run: Run) -> bool:
         tags = tags_for(self._gm.graph, search.model, run.choice, search.recomputations)
         if not self._apply(tags.offers):
             return False
-
-        def put() -> None:
-            tags.put()
-            self._say(self._goal.plugin, "tagged each value as saved or recomputed")
-
-        self._edit(self._goal.plugin, "tagging the plan", put)
+        self._edit(self._goal.plugin, "tagging the plan", tags.put, is_routine=True)
         return True
 
     def _apply(self, offers: Sequence[Offer]) -> bool:
@@ -153,7 +147,9 @@ class Planning:
                 continue  # an earlier edit has taken them out, so they will be asked about again
             names = [offer.values[0].name for offer in group]
             apply = partial(self._carry_out, plugin, group)
-            if not self._edit(plugin, f"its offer to {kind}", apply, tolerance=tolerance):
+            if not self._edit(
+                plugin, f"its offer to {kind}", apply, is_routine=True, tolerance=tolerance
+            ):
                 return False
             self._taken.append(Taken(plugin, kind, names))
             self._seconds += sum(offer.seconds for offer in group if kind != "recompute")
@@ -172,15 +168,14 @@ class Planning:
                     instrument.after_edit(self._site, edit)
         if kind != "recompute":
             graph.eliminate_dead_code()
-        self._say(plugin, f"the memory plan takes {len(offers)} of its offers to {kind}")
+        if not self._plugins[plugin].builtin:  # a built-in's share is in the plan's own remark
+            message = f"the memory plan takes {len(offers)} of its offers to {kind}"
+            self._host.remark(plugin, "applied", message, self._site)
         return True
 
-    def _edit(self, plugin: str, label: str, edit: Callable[[], object], **traits: object) -> bool:
+    def _edit(self, plugin: str, label: str, edit: Callable[[], object], **traits: Any) -> bool:
         tries = iter([edit])  # the host tries again after a rollback, when the nodes are others
         once = lambda: next(tries, lambda: None)()  # noqa: E731
         return attempt(
             self._host, self._plugins[plugin], label, self._site, self._gm, once, **traits
         )
-
-    def _say(self, plugin: str, message: str) -> None:
-        self._host.remark(plugin, "applied", message, self._site)

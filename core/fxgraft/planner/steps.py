@@ -55,13 +55,15 @@ def _plan(host: Host, site: Site, gm: GraphModule) -> bool:
     return True
 
 
-def _hold(edit: Callable[[GraphModule, str], str], host: Host, site: Site, gm: GraphModule) -> bool:
+def _hold(
+    edit: Callable[[GraphModule, str], None], host: Host, site: Site, gm: GraphModule
+) -> bool:
     if (goal := host.goal) is None or not goal.plans or computes_only_scalars(gm):
         return False
 
     def run() -> bool:
-        host.remark(goal.plugin, "applied", edit(gm, site.phase), site)
+        edit(gm, site.phase)
         return True
 
     [plugin] = (plugin for plugin in host.plugins if plugin.name == goal.plugin)
-    return attempt(host, plugin, "holding Inductor to the plan", site, gm, run)
+    return attempt(host, plugin, "holding Inductor to the plan", site, gm, run, is_routine=True)

@@ -27,7 +27,7 @@ from fxgraft.planner.ordering import compute_again
 aten = torch.ops.aten
 
 
-def pin(gm: GraphModule, phase: str) -> str:
+def pin(gm: GraphModule, phase: str) -> None:
     """With a fence before each library call, nothing is hoisted."""
     graph = gm.graph
     is_relaid = any("convolution" in str(node.target) for node in graph.nodes)
@@ -57,7 +57,6 @@ def pin(gm: GraphModule, phase: str) -> str:
         present, copies, made_here = set(), {}, set()
     fences.insert_fences(graph, starts, free_early=True)
     graph.eliminate_dead_code()
-    return f"pinned the planned order with {len(starts)} fences"
 
 
 def _copy_parts(kernel: Kernel, earlier: set[Node], is_relaid: bool) -> None:

@@ -50,7 +50,7 @@ class Kind:
         self.compile = whole.for_piece(gm, handover_of(pieces, facts))
         host = self.compile.host
         # A stranger's pass may go by a module's name in the backward alone.
-        self.compile.is_eager = len(pieces) > 1 and not all(p.builtin for p in host.plugins)
+        self.compile.is_eager |= len(pieces) > 1 and not all(p.builtin for p in host.plugins)
         cutting.report_kind(host, pieces)
         self._others_floats = cutting.floats - set(first.floats)
 
