@@ -94,7 +94,8 @@ class Source:
         function = f"torch.ops.{op}" if is_custom_op(op) else op
         statement = f"{f'[{names}]' if is_list else names} = {function}({', '.join(listed)}){cast}"
         # A pass that splits the rows must know which matmuls are the backward's.
-        return "with annotate({'phase': 'backward'}): " * entry.is_backward + statement
+        notes = {"replaces_eager": True} | ({"phase": "backward"} if entry.is_backward else {})
+        return f"with annotate({notes}): {statement}"
 
     def _argument(self, entry: Entry, name: str, item: Any) -> str:
         if instances((Value, float), item):  # a custom op may give any name to any argument

@@ -92,7 +92,7 @@ def test_a_chunked_loss_is_explained_in_all_three_forms(explain):
     assert before >= 512 * 2048 * 4 > 4 * after and after > 256 * 1024
     page = Page("report.html")
     assert line in page.text and "+ loop" in page.text and "- mm: float32[512, 2048]" in page.text
-    assert page.tags.count("svg") == 1
+    assert page.tags.count("svg") == 2
 
 
 @pytest.mark.usefixtures("graph_caches")

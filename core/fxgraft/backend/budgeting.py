@@ -24,6 +24,8 @@ from fxgraft.backend.step.variants import Variant
 from fxgraft.backend.symbols import Later, Symbols
 from fxgraft.backend.trials import Trials
 from fxgraft.backend.wrapping import wrap
+from fxgraft.graph import Timeline, timeline
+from fxgraft.graph.editor import copy_graph
 from fxgraft.graph.lifetimes import Sizes
 from fxgraft.host.plans import Goal, Room
 from fxgraft.planner import wording
@@ -64,6 +66,7 @@ class Budgeting:
         if not variant.learns_sizes:
             self.draft(variant)
         pool = Pool(variant, self, examples, is_whole=guess.is_whole)
+        pool.as_eager = _as_eager(gm)
         pool.is_trifling = guess.is_trifling(variant.limits)
         if is_recompile() and variant.symbols.hints and pool.trains:
             pool.wants_plain, pool.seen = True, (0, pool.seen[1])
@@ -134,3 +137,13 @@ class Budgeting:
         else:
             self._host.journal.publish(remark, keep=self._said <= _KEPT_REMARKS)
         return remark
+
+
+def _as_eager(gm: GraphModule) -> Timeline | None:
+    """A plugin may compile what the user wrote in eager code, and says so by an annotation."""
+    if not any(node.meta.get("custom", {}).get("replaces_eager") for node in gm.graph.nodes):
+        return None
+    graph = copy_graph(gm).graph
+    for node in graph.nodes:
+        node.meta["val"] = node.meta.get("example_value")
+    return timeline(graph, stored="all")

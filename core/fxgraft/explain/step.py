@@ -111,7 +111,7 @@ def _joined(
             if found.role == "saved" and found.last < start < len(places):
                 last = behind - 1
             size = step.bytes_of(found, call.sizes)
-            shape = found.shape if size == found.size else ""
+            shape = step.shape_of(found, call.sizes)
             moved = replace(found, size=size, first=places[found.first], last=last, shape=shape)
             whole.allocations.append(replace(moved, device="cpu"))
         ahead += start + 1

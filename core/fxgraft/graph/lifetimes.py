@@ -6,9 +6,11 @@ generated code. Both give this plain data, which a cache entry can hold.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -27,6 +29,7 @@ Sizes = Mapping[str, int]
 """A value for some symbols, by name."""
 RESULT = "result"
 """Among an allocation's outputs, says that the caller gets it."""
+_ARITHMETIC = re.compile(r"\[([-+*/(), \d]|[su](?=\d))*\]")
 # From torch 2.13 on, a compiled backward may free a tangent. Autograd used to hold it to the end.
 FREES_TANGENTS = hasattr(torch.autograd.Function, "boxed_grads_call")
 
@@ -84,6 +87,14 @@ class Timeline:
 
     def bytes_of(self, allocation: Allocation, at: Sizes | None = None) -> int:
         return self._measure(at)(allocation)
+
+    def shape_of(self, allocation: Allocation, at: Sizes | None = None) -> str:
+        """With a number for each symbolic size, where that is plain arithmetic."""
+        if not (allocation.formula and _ARITHMETIC.fullmatch(allocation.shape)):
+            return allocation.shape
+        with contextlib.suppress(NameError, SyntaxError, ArithmeticError):
+            return str(eval(compiled_formula(allocation.shape), {}, self.sizes | dict(at or {})))
+        return allocation.shape
 
     def _measure(self, at: Sizes | None) -> Callable[[Allocation], int]:
         value = functools.cache(functools.partial(evaluate, sizes=self.sizes | dict(at or {})))

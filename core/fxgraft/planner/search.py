@@ -15,6 +15,7 @@ from torch.fx import Node
 from fxgraft.answers import Offer
 from fxgraft.graph import closure
 from fxgraft.graph.memory import Choice, Model, Run
+from fxgraft.graph.values import is_scalar
 
 _RUNG = 0.03
 """The least share by which a plan is smaller than the one before. The model's error varies less."""
@@ -52,7 +53,7 @@ class Search:
         self._seconds: dict[int, float] = {}
         """For each kernel that can be recomputed."""
         for index, kernel in enumerate(model.kernels):
-            members = [kernel.node, *kernel.inlined]
+            members = [kernel.node, *(n for n in kernel.inlined if not is_scalar(n))]
             if not kernel.is_backward and all(n in self.recomputations for n in members):
                 self._seconds[index] = max(self.recomputations[n].seconds for n in members)
 

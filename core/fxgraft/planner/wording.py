@@ -62,7 +62,11 @@ def exceeded(
     # Tensors of one line and shape, as those of a model's layers are, go together.
     counts, sizes = Counter[str](), Counter[str]()
     for allocation in alive:
-        what = "scratch space" if allocation.role in ("scratch", "tiled") else allocation.shape
+        what = (
+            "scratch space"
+            if allocation.role in ("scratch", "tiled")
+            else step.shape_of(allocation, at)
+        )
         label = f"{what or 'results'} from {allocation.source or allocation.name}"
         counts[label] += 1
         sizes[label] += step.bytes_of(allocation, at)

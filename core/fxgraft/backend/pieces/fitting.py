@@ -88,7 +88,8 @@ class _Fitting:
         best = tried[-1] if tried[-1].fits(limits) else min(tried, key=Trial.peak)
         if best.step is None:
             return None
-        is_worse = bool(allowed) or is_thin or not best.is_modest(limits)
+        is_near = allowed > 0 and best.peak() - 2 * between <= allowed
+        is_worse = is_near or is_thin or not best.is_modest(limits)
         return Fitted(best, limits, best.fits(limits) or not is_worse, self.abandon)
 
     def _planned(self, goal: Goal, limits: Limits) -> list[Trial]:

@@ -85,7 +85,8 @@ class Forecast:
         self.beside = [size + sample.before for size in sample.beside]
         self.calls = [*zip(layout.sites, sample.sizes)]
         own = layout.levels([site.pool.inductors(sizes) for site, sizes in self.calls])
-        self.inductor = max(int(min(b, sure * b)) + size for b, size in zip(self.beside, own))
+        peers = layout.levels([site.pool.peers(sizes) for site, sizes in self.calls])
+        self.inductor = max(int(min(b, sure * b)) + size for b, size in zip(self.beside, peers))
         self.plain_peak = max(map(sum, zip(self.beside, own)))
         if len(self.calls) == 1 and layout.sites[0].pool.is_whole:
             self.inductor = layout.sites[0].pool.lean_peak(sample.sizes[0])

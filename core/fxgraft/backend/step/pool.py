@@ -66,6 +66,10 @@ class Pool:
         """Of the steps that this graph has begun, by whether they accumulate."""
         self.older_bytes: int | None = None
         """What such a step has allocated before this call, at any sizes."""
+        self.needs: dict[Numbers, int] = {}
+        """The most that a remark has said such a step to need, by this call's sizes."""
+        self.as_eager: Timeline | None = None
+        """If the graph stands for code that the user runs eagerly, as Inductor would let it."""
         self.tried: set[Any] = set()
         self.drafts = 1
         """The compiles since the last remark on a step."""
@@ -113,6 +117,12 @@ class Pool:
 
     def inductors(self, sizes: Numbers) -> Footprint:
         return self._inductors.footprint(self.at(self.variants[0], sizes), False)
+
+    def peers(self, sizes: Numbers) -> Footprint:
+        """What the same work takes in a step with no fxgraft."""
+        if self.as_eager is None:
+            return self.inductors(sizes)
+        return Footprint(self.as_eager.peak(self.at(self.variants[0], sizes)), 0, 0)
 
     def lean_peak(self, sizes: Numbers) -> int:
         first = self.variants[0]

@@ -93,8 +93,6 @@ class Sample:
     """The same as each call begins."""
     before: int = 0
     """What the step has allocated by its first call."""
-    said: int = 0
-    """The largest need that a remark has named."""
 
 
 @dataclass(eq=False)

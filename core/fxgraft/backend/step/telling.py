@@ -13,6 +13,7 @@ from fxgraft.planner import wording
 
 SMALL = 1 << 20
 """A step of several parts that takes less than this under Inductor is not held to a share."""
+_REMEMBERED = 4096
 
 
 def conclude(plan: Allotment) -> None:
@@ -36,12 +37,15 @@ def conclude(plan: Allotment) -> None:
 def alarm(plan: Allotment, levels: Sequence[int], allowance: Allowance, may_fit: bool) -> None:
     """``levels`` has each stretch's peak. ``may_fit`` says that later steps will take less."""
     layout, sample, peak = plan.layout, plan.sample, max(levels)
+    said = layout.pools[0].needs
     budget, is_whole = allowance.budget, len(layout.sites) == 1 and layout.pools[0].is_whole
-    if not 0 < plan.limit < peak or peak <= sample.said:
+    if not 0 < plan.limit < peak or peak <= said.get(sample.sizes[0], 0):
         return
     if budget.share and plan.inductor < SMALL and not is_whole:
         return
-    sample.said, place = peak, levels.index(peak)
+    if len(said) >= _REMEMBERED:
+        said.clear()
+    said[sample.sizes[0]], place = peak, levels.index(peak)
     call, part = layout.stretches[place]
     site, variant = layout.sites[call], plan.choices[call][0]
     at = site.pool.at(variant, sample.sizes[call])
