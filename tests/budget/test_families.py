@@ -9,6 +9,8 @@ from support.budgets import assert_fits_or_says_what_it_needs, budgeted, measure
 from support.losses import assert_same
 
 _QUICK = [("pinn_func", 60), ("moe_captured", 40)]
+_BEYOND = {"unet3d": 0.45}
+"""Its batch has two samples, and one of them needs that much."""
 CASES = [
     pytest.param(name, share, marks=[pytest.mark.thorough] * ((name, share) not in _QUICK))
     for name in FAMILIES
@@ -45,4 +47,4 @@ def test_a_family_fits_or_says_what_it_needs(name, share):
     print(f"{name} at {share}%: {peak / 2**20:.1f} MiB, Inductor {inductor / 2**20:.1f}")
     assert_same(actual, step(loss), 2e-3)
     assert_fits_or_says_what_it_needs(peak, share / 100 * inductor, remarks)
-    assert peak <= inductor
+    assert peak <= inductor * max(share / 100, _BEYOND.get(name, 0))

@@ -186,6 +186,18 @@ def test_a_dynamic_graph_is_planned_again_only_where_the_answer_changes():
             assert_same(step(call, inputs), step(cross_entropy, inputs))
         found.append([remark.status for remark in report.remarks])
     assert found == [["declined"], [], ["applied"], [], [], []]
+    assert counters["stats"]["unique_graphs"] == 1
+
+
+def test_a_cached_choice_for_other_sizes_is_not_taken(graph_caches):
+    def statuses(rows):
+        torch.compiler.reset()
+        with fxgraft.record() as report:
+            step(torch.compile(cross_entropy, **how), head((rows,), 128, 4096))
+        return [remark.status for remark in report.remarks if remark.plugin == "chunking"]
+
+    how = {"backend": "fxgraft", "dynamic": True}
+    assert [*map(statuses, (2000, 20, 2000))] == [["applied"], ["declined"], ["applied"]]
 
 
 def test_a_range_that_the_user_has_promised_gets_no_guard():

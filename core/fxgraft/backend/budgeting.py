@@ -14,7 +14,7 @@ from torch.fx import GraphModule
 
 from fxgraft.backend.callers import is_recompile, is_saving
 from fxgraft.backend.compiling import Compile
-from fxgraft.backend.pieces.cutting import SITE, Cutting
+from fxgraft.backend.pieces.cutting import SITE, Cutting, why_whole
 from fxgraft.backend.pieces.fitting import fit_pieces
 from fxgraft.backend.resizing import compile_later, examples_of
 from fxgraft.backend.step import runtime
@@ -27,13 +27,14 @@ from fxgraft.backend.wrapping import wrap
 from fxgraft.graph import Timeline, timeline
 from fxgraft.graph.editor import copy_graph
 from fxgraft.graph.lifetimes import Sizes
-from fxgraft.host.plans import Goal, Room
+from fxgraft.host.plans import Goal, Plan, Room
 from fxgraft.planner import wording
 from fxgraft.planner.judging import Limits, Trial, best_trial, first_goal
 from fxgraft.planner.wording import Words
 from fxgraft.report import Remark
 
 _KEPT_REMARKS = 64
+_SECONDS_PER_CALL = 1e-4
 
 
 class Budgeting:
@@ -47,6 +48,7 @@ class Budgeting:
         self._votes: dict[Any, set[int]] = {}
         self._drafts: list[Remark] = []
         self._said = 0
+        self.obstacle: Words | None = None
 
     def run(self, inputs: Sequence[Any]) -> tuple[Any, Callable[..., Any]]:
         """The compiled graph, bare and with all that it needs at run time."""
@@ -73,14 +75,45 @@ class Budgeting:
         return compiled, partial(runtime.run, pool)
 
     def later(self, call: Later, room: Room, args: Sequence[Any] | None) -> Variant | None:
-        def work(gm: GraphModule) -> Variant:
+        def work(gm: GraphModule) -> Variant | None:
             inputs = call.examples
-            variant = self._variant(gm, inputs, Symbols(inputs), args, lambda limits: room)
+            if not room.parts:
+                variant = self._variant(gm, inputs, Symbols(inputs), args, lambda limits: room)
+            elif (found := self._in_parts(gm, inputs, room)) is None:
+                return None
+            else:
+                variant = found
             variant.serves = call.guards()
             step = variant.trial.step
-            return variant if step and step.is_recorded else None  # type: ignore[return-value]
+            return variant if step and step.is_recorded else None
 
         return compile_later(self._compile, call, self._settings, work)
+
+    def _in_parts(self, gm: GraphModule, inputs: Sequence[Any], room: Room) -> Variant | None:
+        from fxgraft.backend.parts.cutting import in_parts
+
+        host, layers, symbols = self._host, self._cutting, Symbols(inputs)
+        if why_whole(host, self._patches) or not host.implementers("propagate_chunk"):
+            return None
+        starts = [layers.facts.place[piece.nodes[0]] for piece in layers.pieces] if layers else []
+        cutting, self.obstacle = in_parts(host, gm, starts, room.parts, self._patches)
+        if cutting is None:
+            return None
+        sizes, gm = repr(symbols.hints), cutting.facts.gm
+        trials = Trials(self._compile, gm, inputs, self._patches, sizes, self._before, self._votes)
+        goal_for = lambda own: first_goal(self._asked, own, room)  # noqa: E731
+        if (fitted := fit_pieces(cutting, trials, self._asked, goal_for)) is None:
+            return None
+        trial, calls = fitted.trial, len(cutting.pieces)
+        if trial.peak() >= room.below:
+            fitted.abandon()
+            return None
+        trial.kept.reinstate()
+        plan = trial.state.plan or Plan([], 0, 0.0, 0, 0, False)
+        trial.state.plan = plan._replace(seconds=plan.seconds + calls * _SECONDS_PER_CALL)
+        host.state, host.goal = trial.state, trial.goal
+        parts = max(words.data["parts"] for words in cutting.words)
+        return Variant(trial.kept.compiled, trial, fitted.limits, symbols, parts=parts)
 
     def _variant(
         self,

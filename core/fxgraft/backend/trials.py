@@ -84,6 +84,9 @@ class Trials:
             kept.compiled = self.compile.once(gm, self.inputs, patches, also)
         kept.withdraw()
         timelines = host.state.timelines
+        if kept.is_cached and self.compile.is_cacheable and step_of(timelines) is None:
+            self.compile.is_cacheable = False  # a half with no kernel stores no timeline
+            return self.run(goal)
         if "forward" in timelines:
             timelines["forward"].allocations += _copies(host.state, self.gm, timelines)
         recorded = {

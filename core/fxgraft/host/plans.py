@@ -46,6 +46,10 @@ class Room(NamedTuple):
     beside: int = 0
     is_exact: bool = False
     """Whether to leave nothing spare for larger sizes."""
+    parts: int = 0
+    """If not 0, independent rows are to run in up to this many parts."""
+    below: int = 0
+    """What a plan in parts must get below to be kept."""
 
 
 class Rung(NamedTuple):

@@ -132,7 +132,9 @@ class _Reader:
             variable = output.maybe_get_name() if isinstance(output, ir.IRNode) else None
             for allocation in self._held_by(variable or ""):
                 allocation.outputs += names
-        found = [a for a in (*self._own.values(), *self._workspaces()) if a.first <= a.last]
+        # An input that the first kernel writes over ends before it, and is held until then.
+        every = (*self._own.values(), *self._workspaces())
+        found = [a for a in every if a.first <= a.last or a.is_input]
         steps = [*(str(_called_for(kernel) or "") for kernel in self._kernels), "output"]
         return Timeline(found, steps, None, self._sizer.sizes, is_recorded=True)
 

@@ -107,8 +107,16 @@ class Search:
                     yield (rung := run)
             if lowest is not before or not start[1]:
                 starts = self._undoing(lowest, start[1])
+        if self.model.repeats:  # one of many calls may as well hold nothing but its inputs
+            kernels = frozenset(self._seconds) - self._edited_makers(lowest)
+            everything = replace(lowest.choice, recomputed=self.model.given | kernels)
+            lowest = min(lowest, self.model.run(everything), key=_height)
         if lowest.peak <= rung.peak * (1 - _LAST_RUNG):
             yield lowest
+
+    def _edited_makers(self, run: Run) -> set[int]:
+        edited = [b for offer in run.choice.edits for b in self._buffers[id(offer)]]
+        return self.model.forward_makers(edited)
 
     def _descend(self, run: Run, kept: set[int]) -> Iterator[Run]:
         """Takes moves while they help. It recomputes none of the kernels in ``kept``."""

@@ -27,6 +27,7 @@ from fxgraft.graph import (
     value,
     written,
 )
+from fxgraft_chunking.rules import layer_rules
 from fxgraft_chunking.rules.families import aten, aten_ops, prims
 
 Rule = Callable[[Node, Mapping[Node, int]], Split | Refuse]
@@ -44,7 +45,7 @@ def chunk_rule(node: Node, splits: Mapping[Node, int]) -> Split | Refuse | None:
     # max and min are pointwise with a second tensor, and reductions without.
     if is_pointwise(node) or node.target in (aten.max.other, aten.min.other):
         return pointwise(node, splits)
-    rule = RULES.get(packet(node))
+    rule = RULES.get(packet(node)) or layer_rules.RULES.get(packet(node))
     return rule(node, splits) if rule else None
 
 
@@ -149,6 +150,13 @@ def index(node: Node, splits: Mapping[Node, int]) -> Split | Refuse:
     named = arguments(node)
     table, values = named["self"], named.get("values")
     used = [(dim, item) for dim, item in enumerate(named["indices"]) if item is not None]
+    if values is None and used and set(splits) == {table} and splits[table] < used[0][0]:
+        axes = [axis for axis, _ in used]
+        is_run = axes == [*range(axes[0], axes[-1] + 1)]  # else the indexed dimensions go first
+        if is_run and all(value(item).dtype != torch.bool for _, item in used):
+            return Split(splits[table])
+    if values is None and len(used) > 1 and table not in splits and used[0][0] == 0:
+        return _by_several_indices(node, [item for _, item in used], splits, used[-1][0])
     if len(used) != 1 or value(used[0][1]).dtype == torch.bool:
         return _mixes_rows(node)
     [(axis, picks)], (source, dim) = used, next(iter(splits.items()))
@@ -166,6 +174,34 @@ def index(node: Node, splits: Mapping[Node, int]) -> Split | Refuse:
     if _rank(values) < -position or same_size([shape(values)[position]], [1]):
         return Split(dim, {table: dim})
     return Split(dim, {table: dim, values: position + _rank(values)})
+
+
+def _by_several_indices(
+    node: Node, indices: list[Node], splits: Mapping[Node, int], last: int
+) -> Split | Refuse:
+    """The indices are broadcast against each other, and give the result's first dimensions."""
+    rank = max(map(_rank, indices))
+    dims = {dim + rank - _rank(source) for source, dim in splits.items()}
+    if len(dims) > 1 or last >= len(indices) or any(value(i).dtype == torch.bool for i in indices):
+        return _mixes_rows(node)
+    [dim] = dims
+    own = {item: dim - rank + _rank(item) for item in indices}
+    inputs = {i: d for i, d in own.items() if d >= 0 and not same_size([shape(i)[d]], [1])}
+    return Split(dim, inputs) if splits.keys() <= inputs.keys() else _mixes_rows(node)
+
+
+def transpose(node: Node, splits: Mapping[Node, int]) -> Split:
+    [dim], named = splits.values(), arguments(node)
+    first, second = (named.get(name, d) % _rank(node) for name, d in (("dim0", 0), ("dim1", -1)))
+    return Split({first: second, second: first}.get(dim, dim))
+
+
+def stack(node: Node, splits: Mapping[Node, int]) -> Split | Refuse:
+    named, dims = arguments(node), set(splits.values())
+    if len(dims) > 1:
+        return _mixes_rows(node)
+    [dim] = dims
+    return Split(dim + (named["dim"] % _rank(node) <= dim), dict.fromkeys(named["tensors"], dim))
 
 
 def matmul(node: Node, splits: Mapping[Node, int]) -> Split | Refuse:
@@ -203,6 +239,12 @@ _FAMILIES: list[tuple[Rule, list[Any]]] = [
     (along("tensors"), [aten.cat]),
     (select, [aten.select, aten.unbind]),
     (permute, [aten.permute]),
+    (transpose, [aten.transpose, aten.t]),
+    (stack, [aten.stack]),
+    (along("self"), aten_ops("unsafe_split _safe_softmax _fft_r2c _fft_c2r _fft_c2c glu")),
+    (along("grad_output", "output"), aten_ops("_softmax_backward_data _log_softmax_backward_data")),
+    (pointwise, aten_ops("_to_copy detach alias zeros_like ones_like full_like masked_fill _conj")),
+    (pointwise, aten_ops("gelu_backward silu_backward softplus_backward leaky_relu hardswish elu")),
     (expand, [aten.expand]),
     (pad, [aten.constant_pad_nd]),
     (index, aten_ops("index _unsafe_index index_put _unsafe_index_put")),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,7 @@ from fxgraft.graph.source import first_source, module_of
 from fxgraft.graph.subgraphs import graph_modules
 from fxgraft.host.host import Host
 from fxgraft.host.instruments import Site
+from fxgraft.planner.wording import Words
 
 HOOK = "propose_cuts"
 SITE = Site("cut", "forward")
@@ -39,6 +40,8 @@ class Cutting:
     kinds: list[list[Piece]]
     """Pieces that share code. The first of each is compiled."""
     runner: Runner
+    words: Sequence[Words] = ()
+    """What to say in place of the usual remarks, if the pieces are parts of some rows."""
 
     @functools.cached_property
     def floats(self) -> set[Any]:
@@ -48,6 +51,10 @@ class Cutting:
         self.kinds = [[piece] for piece in self.pieces]
 
     def report(self, host: Host) -> None:
+        for status, message, source, data in self.words:
+            host.remark(self.plugin, status, message, SITE, source=source, data=data)
+        if self.words:
+            return
         count, distinct = len(self.pieces), len(self.kinds)
         message = f"cut the graph into {count} pieces, and compiled {distinct} for them all"
         host.remark(
@@ -56,7 +63,7 @@ class Cutting:
 
     def report_kind(self, host: Host, kind: Sequence[Piece]) -> None:
         """To the host of that kind's own compile."""
-        if len(kind) > 1:
+        if len(kind) > 1 and not self.words:
             modules = [_module(piece.nodes) for piece in kind]
             shown = modules if len(modules) <= _LISTED else [*modules[:2], "...", modules[-1]]
             message = f"this piece runs {len(kind)} times: for {', '.join(shown)}"
@@ -70,7 +77,7 @@ def cut(host: Host, gm: GraphModule, patches: dict[str, object]) -> Cutting | No
     if not (proposal := _ask(host, gm)):
         return None
     plugin, nodes = proposal
-    if reason := _why_whole(host, patches):
+    if reason := why_whole(host, patches):
         host.remark(plugin, "declined", f"the graph is not cut, since {reason}", SITE)
         return None
     facts = Facts(gm)
@@ -79,8 +86,10 @@ def cut(host: Host, gm: GraphModule, patches: dict[str, object]) -> Cutting | No
         node = facts.nodes[min(cut for cut in refused if refused[cut] == reason)]
         message = f"{count} of {len(nodes)} cuts are left out. Each is unsound, since {reason}"
         host.remark(plugin, "declined", message, SITE, source=source_of(node))
-    if not cuts:
-        return None
+    return cut_at(host, plugin, facts, cuts) if cuts else None
+
+
+def cut_at(host: Host, plugin: str, facts: Facts, cuts: Sequence[int]) -> Cutting:
     pieces, kinds = split(facts, cuts), dict[Hashable, list[Piece]]()
     for piece in pieces:
         # A plan may recompute from an input that the caller cannot write, and from no other.
@@ -104,7 +113,7 @@ def _ask(host: Host, gm: GraphModule) -> tuple[str, Sequence[Node]] | None:
     return answers[0].plugin, answers[0].value
 
 
-def _why_whole(host: Host, patches: dict[str, object]) -> str | None:
+def why_whole(host: Host, patches: Mapping[str, object]) -> str | None:
     if is_saving():
         return WHEN_SAVING
     if is_split_by_ddp():

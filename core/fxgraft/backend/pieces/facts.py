@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Hashable
 from typing import Any
 
@@ -94,6 +95,8 @@ def _may_write(node: Node, source: Node) -> bool:
     """Dynamo has run the graph on its fake tensors, so a write has moved a version."""
     if isinstance(node.target, torch._ops.OpOverload):  # a pass may have added it since
         return source in written(node)
+    if node.target is operator.getitem:
+        return False
     tensors = tensors_in(example(source))
     is_kernel = isinstance(node.target, HigherOrderOperator) and "triton" in node.target.name()
     if not (tensors and (is_kernel or any(t.is_inference() or t._version for t in tensors))):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -24,6 +25,10 @@ if TYPE_CHECKING:
 Choice = tuple[Variant, ...]
 """One variant, or one for each piece."""
 _REMEMBERED = 4096
+_MOST_PARTS, _MANY_PIECES, _WORTH_PARTS = 256, 8, 2 << 20
+_MOST_TRIES = 3
+_SMALLER, _PART_OF_THE_ROOM = 0.97, 1.3
+"""One part, as Inductor would run it, is to leave some room for what is beside it."""
 _OTHER_SCALE = 2
 """At this many times more or less work than planned, other offers may serve better."""
 
@@ -31,6 +36,8 @@ _OTHER_SCALE = 2
 class Compiler(Protocol):
     budget: Budget
     source: str
+    obstacle: Words | None
+    """What keeps the graph's rows from running in parts, once that has been tried."""
 
     def later(self, call: Later, room: Room, args: Sequence[Any] | None) -> Variant | None: ...
     def draft(self, variant: Variant, at: Sizes | None = None) -> None: ...
@@ -78,6 +85,7 @@ class Pool:
         """Whether to compile it as it is too, for the smaller sizes that another graph has had."""
         self.is_trifling = False
         """Whether it is too small to need the smallest plan, whatever follows it."""
+        self._has_no_parts, self._most_parts = False, 0
         self._learned: dict[str, int] = {}
         self._serving: dict[Numbers, list[Variant]] = {}
         self._pins: dict[Numbers, tuple[Choice, weakref.WeakSet[Any]]] = {}
@@ -138,7 +146,7 @@ class Pool:
     def form(self, sizes: Numbers, accumulates: bool, is_mixed: bool) -> Form:
         """What the pieces of a mix take together is bounded by what each variant's own do."""
         usable = self.usable(sizes)
-        if not is_mixed or len(cut := [v for v in usable if v.trial.parts]) < 2:
+        if not is_mixed or len(cut := [v for v in usable if v.trial.parts and not v.parts]) < 2:
             return Form(
                 [_in_order([(v, self.footprint((v,), sizes, accumulates)) for v in usable])]
             )
@@ -193,9 +201,32 @@ class Pool:
             is_alike = ratio == 1 or (self.budget == Budget() and 1 / 2 <= ratio <= 2)
             own = self.footprint((variant,), sizes, False)
             knows_gap = 2 * goal.beside >= room.beside or own.held + room.beside <= max(own[:3])
-            return variant.is_least and is_near and is_alike and knows_gap
+            return (variant.is_least or bool(variant.parts)) and is_near and is_alike and knows_gap
 
         return not any(map(is_as_good, self.usable(sizes)))
+
+    def parts_for(self, sizes: Numbers, room: Room) -> int:
+        """How many parts to try for independent rows, or 0 if that promises little."""
+        if self._has_no_parts or not self.may_grow:
+            return 0
+        prints = {v: self.footprint((v,), sizes, False) for v in self.usable(sizes)}
+        peaks = {v: max(own[:3]) + room.repeats * own.held for v, own in prints.items()}
+        best = min(peaks, key=peaks.__getitem__)
+        fixed = self.gradient_bytes() + room.repeats * prints[best].held
+        fixed += prints[best].held * (len(best.trial.parts) > _MANY_PIECES)
+        if peaks[best] - fixed < max(_WORTH_PARTS, peaks[best] / 3):
+            return 0
+        tried = [v for v in prints if v.parts and self._growth(v, sizes) <= _OTHER_SCALE]
+        if not room.allowed:
+            return 0 if tried else _MOST_PARTS
+        if tried:  # more parts may help if it has taken all that it was allowed
+            is_held_back = best.parts >= self._most_parts and len(tried) < _MOST_TRIES
+            return 2 * best.parts if is_held_back and best in tried else 0
+        return self.parts_within(sizes, room.allowed)
+
+    def parts_within(self, sizes: Numbers, allowed: int) -> int:
+        needed = _PART_OF_THE_ROOM * max(self.inductors(sizes)[:3]) / allowed
+        return min(_MOST_PARTS, 2 ** max(1, math.ceil(math.log2(needed))))
 
     @property
     def may_grow(self) -> bool:
@@ -212,9 +243,17 @@ class Pool:
             call = self.prepared if args is None else Later(self._examples, args)
             assert call is not None
             self._compiles += 1
+            if room.parts:
+                rivals = (v for v in self.usable(call.sizes) if not v.parts)
+                owns = (self.footprint((v,), call.sizes, False) for v in rivals)
+                least = min(
+                    max(*own[:3], own.held + room.beside) + room.repeats * own.held for own in owns
+                )
+                room, self._most_parts = room._replace(below=int(_SMALLER * least)), room.parts
             room = room if self.may_grow else room._replace(allowed=0)
             if (variant := self.compiler.later(call, room, args)) is None:
-                self._compiles = MOST_VARIANTS
+                self._compiles = self._compiles - 1 if room.parts else MOST_VARIANTS
+                self._has_no_parts |= bool(room.parts)
                 return
             self._made_at[variant] = self.scale(call.sizes)
             self.variants.append(variant)

@@ -178,6 +178,12 @@ class Step:
             and not any(v.is_least for v in pool.suited(sizes))
         ):
             pool.grow(Room(0, repeats), args)
+        room, own = Room(0, first.repeats), max(pool.inductors(sizes)[:3])
+        is_large = first.repeats <= 1 and own > (
+            self._allowance.of(0, 0) if not pool.budget.share else 0
+        )
+        if is_large and not pool.is_trifling and (parts := pool.parts_for(sizes, room)):
+            pool.grow(room._replace(parts=parts), args)
         [options] = pool.form(sizes, site.accumulates, False).options
         return (min(options, key=lambda o: max(o[1][:3]) + repeats * o[1].held)[0],)
 

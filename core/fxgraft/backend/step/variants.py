@@ -55,6 +55,8 @@ class Variant:
     symbols: Symbols
     serves: Callable[[Sequence[Any]], bool] = lambda args: True
     """Whether the code is right for a call that Dynamo's guards have let through."""
+    parts: int = 0
+    """The most parts that it runs any independent rows in."""
 
     @functools.cached_property
     def halves(self) -> Halves:
@@ -77,7 +79,8 @@ class Variant:
     @functools.cached_property
     def is_plain(self) -> bool:
         """Whether it was given all the room that Inductor takes."""
-        return (self.trial.goal.allowed or 0) >= self.limits.ceiling(self.trial.goal)
+        goal = self.trial.goal
+        return (goal.allowed or 0) >= self.limits.ceiling(goal) and not self.parts
 
     def suits(self, at: Sizes) -> bool:
         """Not if its plugins would choose otherwise, or it has come to exceed Inductor's peak."""

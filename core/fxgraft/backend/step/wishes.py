@@ -60,13 +60,18 @@ def _wanted(
         matters = is_alone or _figure(own, room) > _TRIFLE * plan.peak
         if matters and pool.may_shrink(sizes, room):
             yield "smaller", room if is_alone else room._replace(allowed=0)
+        if matters and (parts := pool.parts_for(sizes, room)):
+            yield f"{parts} parts", room._replace(parts=parts)
     elif any(plan.prints[call].seconds for call in calls):
         is_idle = plan.peak < _WELL_USED * plan.allowed
         if forecast.plain_peak <= plan.allowed:
             yield from [("plain", plain)] * lacks_plain
         elif _is_provisional(pool) or (is_idle and pool.scale(sizes) in pool.seen):
+            in_parts = any(plan.choices[call][0].parts for call in calls)
             if _figure(own, room) > _TRIFLE * plan.allowed or is_idle:
-                yield "faster", room
+                yield from [("faster", room)] * (not in_parts or _is_provisional(pool))
+            if in_parts and _is_provisional(pool, of_parts=True) and room.allowed:
+                yield "fewer parts", room._replace(parts=pool.parts_within(sizes, room.allowed))
             if is_idle and (len(calls) > 1 or plan.choices[calls[0]][0].trial.parts):
                 yield from [("plain", plain)] * lacks_plain
             elif is_idle and sizes:
@@ -75,9 +80,11 @@ def _wanted(
         yield "plain", plain
 
 
-def _is_provisional(pool: Pool) -> bool:
+def _is_provisional(pool: Pool, *, of_parts: bool = False) -> bool:
     """Whether it has only the smallest plan, which it took before anything was known."""
-    return all(not variant.trial.goal.allowed for variant in pool.variants)
+    return all(
+        not variant.trial.goal.allowed for variant in pool.variants if variant.parts or not of_parts
+    )
 
 
 def _figure(own: Footprint, room: Room) -> int:

@@ -1,0 +1,145 @@
+"""The answers to ``propagate_chunk`` for a model's layers: convolutions, norms and attention."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch.fx import Node
+
+from fxgraft import Refuse, Split
+from fxgraft.graph import arguments, is_tensor, packet, same_size, shape, value
+from fxgraft_chunking.rules.families import aten, aten_ops
+
+Splits = Mapping[Node, int]
+
+
+def _refuse(node: Node, what: str) -> Refuse:
+    return Refuse(f"{node.target} works across {what}")
+
+
+def _each(node: Node, dim: int) -> Any:
+    return dim if is_tensor(node) else (dim,) * len(value(node))
+
+
+def _only(node: Node, splits: Splits, name: str) -> int | None:
+    """The dimension of that argument, if no other is split."""
+    source = arguments(node)[name]
+    is_alone = splits.keys() == {source} and list(node.args).count(source) == 1
+    return splits[source] if is_alone else None
+
+
+def convolution(node: Node, splits: Splits) -> Split | Refuse:
+    """By samples; by output channels; or by input channels, whose results add up."""
+    named = arguments(node)
+    x, weight, bias = named["input"], named["weight"], named["bias"]
+    outputs = int(named["transposed"])  # the weight's dimension for them
+    if _only(node, splits, "input") == 0:
+        return Split(0)
+    if named["groups"] == 1 and x is not weight:
+        by_outputs = {weight: outputs} | ({} if bias is None else {bias: 0})
+        if splits.items() <= by_outputs.items():
+            return Split(1, by_outputs)
+        if bias is None and splits.items() <= (by_inputs := {x: 1, weight: 1 - outputs}).items():
+            return Split("sum", by_inputs)
+    return _refuse(node, "neighbouring pixels, and channels")
+
+
+def spatial(count: int) -> Callable[[Node, Splits], Split | Refuse]:
+    """An op on the last ``count`` dimensions of its one tensor."""
+
+    def rule(node: Node, splits: Splits) -> Split | Refuse:
+        dim, rank = _only(node, splits, "self"), len(shape(node.all_input_nodes[0]))
+        is_apart = dim is not None and dim < rank - count
+        return Split(_each(node, dim)) if is_apart else _refuse(node, "neighbouring pixels")  # type: ignore[arg-type]
+
+    return rule
+
+
+def layer_norm(node: Node, splits: Splits) -> Split | Refuse:
+    named, dim = arguments(node), _only(node, splits, "input")
+    is_apart = dim is not None and dim < len(shape(named["input"])) - len(named["normalized_shape"])
+    return Split(_each(node, dim)) if is_apart else _refuse(node, "each row's features")  # type: ignore[arg-type]
+
+
+def batch_norm(node: Node, splits: Splits) -> Split | Refuse:
+    """By channels. With its running statistics in use, along any dimension."""
+    named = arguments(node)
+    names = ("weight", "bias", "running_mean", "running_var")
+    channels = {named["input"]: 1} | {named[name]: 0 for name in names if named.get(name)}
+    if splits.items() <= channels.items():
+        return Split((1, 0, 0), channels)
+    if (dim := _only(node, splits, "input")) is not None and not named.get("training"):
+        return Split((dim, 0, 0))
+    return _refuse(node, "the whole batch")
+
+
+def attention(node: Node, splits: Splits) -> Split | Refuse:
+    """By samples, by heads, or by queries if no query's position matters."""
+    named = arguments(node)
+    query, key, values = named["query"], named["key"], named["value"]
+    dim, mask = next(iter(splits.values())), named.get("attn_mask") or named.get("attn_bias")
+    if len(shape(query)) != 4 or (mask and len(shape(mask)) != 4):
+        return _refuse(node, "operands of this rank")
+    inputs = {query: dim}
+    if dim < 2 and same_size([shape(query)[dim]], [shape(key)[dim]]):
+        inputs |= {key: dim, values: dim}
+    elif dim != 2 or named["is_causal"] or query in (key, values):
+        return _refuse(node, "all keys")
+    if mask and not same_size([shape(mask)[dim]], [1]):
+        inputs[mask] = dim
+    is_sound = splits.items() <= inputs.items()
+    return Split(_each(node, dim), inputs) if is_sound else _refuse(node, "all keys")
+
+
+def embedding(node: Node, splits: Splits) -> Split | Refuse:
+    """A gradient that is scaled by each index's frequency counts all rows."""
+    dim = _only(node, splits, "indices")
+    is_apart = dim is not None and not arguments(node)["scale_grad_by_freq"]
+    return Split(dim) if is_apart else _refuse(node, "its table")  # type: ignore[arg-type]
+
+
+def index_add(node: Node, splits: Splits) -> Split | Refuse:
+    """What the rows add to zeros can be added up. Along another dimension they stay rows."""
+    named = arguments(node)
+    base, source, dim = named["self"], named["source"], named["dim"] % max(1, len(shape(node)))
+    if splits.items() <= (summed := {named["index"]: 0, source: dim}).items():
+        is_zero = packet(base) in (aten.zeros, aten.zeros_like, aten.new_zeros)
+        is_zero |= packet(base) is aten.full and base.args[1] == 0
+        return Split("sum", summed) if is_zero else _refuse(node, "what it adds to")
+    other = next(iter(splits.values()))
+    is_apart = other != dim and splits.items() <= (alike := {base: other, source: other}).items()
+    return Split(other, alike) if is_apart else _refuse(node, "the rows that it picks")
+
+
+def complex_view(node: Node, splits: Splits) -> Split | Refuse:
+    [dim] = splits.values()
+    return Split(dim) if dim < len(shape(node)) else _refuse(node, "the parts of a number")
+
+
+def _of_rank(count: int) -> list[Any]:
+    names = f"replication_pad{count}d reflection_pad{count}d upsample_nearest{count}d"
+    names += (
+        f" _upsample_nearest_exact{count}d upsample_{('', 'bi', 'tri')[count - 1]}linear{count}d"
+    )
+    pools = f" max_pool{count}d_with_indices avg_pool{count}d _adaptive_avg_pool{count}d"
+    return aten_ops(names + (pools + f" adaptive_max_pool{count}d") * (count > 1))
+
+
+_KERNELS = "flash_attention_for_cpu flash_attention efficient_attention cudnn_attention"
+_FAMILIES: list[tuple[Any, list[Any]]] = [
+    (convolution, [aten.convolution]),
+    *((spatial(count), _of_rank(count)) for count in (1, 2, 3)),
+    (spatial(2), [aten.upsample_bicubic2d]),
+    (spatial(3), [aten.pixel_shuffle, aten.pixel_unshuffle]),
+    (layer_norm, [aten.native_layer_norm]),
+    (
+        batch_norm,
+        aten_ops("native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training"),
+    ),
+    (attention, [getattr(aten, f"_scaled_dot_product_{name}") for name in _KERNELS.split()]),
+    (embedding, [aten.embedding]),
+    (index_add, [aten.index_add]),
+    (complex_view, [aten.view_as_complex, aten.view_as_real]),
+]
+RULES = {op: rule for rule, ops in _FAMILIES for op in ops}
