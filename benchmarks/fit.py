@@ -2,14 +2,17 @@
 
 python benchmarks/fit.py llama      all tensors at the peak, and the time at checkpointing's memory
 python benchmarks/fit.py smollm     what a first and a later microbatch allocate
+python benchmarks/fit.py simulated  the longest sequence of an 8B Llama with LoRA in 24 GiB
 """
 
 from __future__ import annotations
 
 import argparse
 import copy
+import sys
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -107,6 +110,58 @@ def llama(arguments: argparse.Namespace) -> None:
     print(*(f"{name} {s / times['peer']:.2f}" for name, s in times.items()), "of its time")
 
 
+class Adapted(torch.nn.Module):
+    """LoRA of rank 16."""
+
+    def __init__(self, base: torch.nn.Linear) -> None:
+        super().__init__()
+        self.base, self.down = base, torch.nn.Linear(base.in_features, 16, bias=False)
+        self.up = torch.nn.Linear(16, base.out_features, bias=False)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.base(x) + self.up(self.down(x))
+
+
+def longest(is_ours: bool) -> int:
+    """Runs on the simulated device, where memory is allocated and never touched."""
+    sizes = {"num_key_value_heads": 8, "intermediate_size": 14336, "vocab_size": 128256}
+    with torch.device("meta"):
+        model = hf.LlamaForCausalLM(hf.LlamaConfig(use_cache=False, **sizes)).requires_grad_(False)
+        for attention in (layer.self_attn for layer in model.model.layers):
+            attention.q_proj, attention.v_proj = map(Adapted, (attention.q_proj, attention.v_proj))
+    model = model.to(torch.bfloat16).to_empty(device="cpu").train()
+    held = sum(p.nbytes * (3 if p.requires_grad else 1) for p in model.parameters())
+    if is_ours:
+        model.compile(backend="fxgraft", options={"budget.peak": "min", "enable": ["lazy"]})
+    else:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.disable_input_require_grads()
+        model.compile()
+
+    def peak(tokens: int) -> int:
+        ids = torch.zeros(1, tokens, dtype=torch.int64)
+        torch._dynamo.maybe_mark_dynamic(ids, 1)
+        model.zero_grad()
+        return held + peak_memory(lambda: model(ids, labels=ids).loss.backward(), "cpu")
+
+    tokens = 16384 if is_ours else 4096
+    peak(tokens)
+    (short, long), limit = map(peak, (tokens, 2 * tokens if is_ours else tokens + 1024)), 24 << 30
+    step = tokens if is_ours else 1024
+    found = (tokens + (limit - short) * step // (long - short)) // 256 * 256
+    while peak(found) > limit:
+        found -= 256
+    return found
+
+
+def simulated(arguments: argparse.Namespace) -> None:
+    sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+    from support import simulated_gpu
+
+    for name in ("fxgraft", "checkpointing"):
+        print(f"{name}: {simulated_gpu.call('fit:longest', name == 'fxgraft')} tokens", flush=True)
+
+
 def smollm(arguments: argparse.Namespace) -> None:
     model = hf.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32, use_cache=False)
     for name, options in (("min", {"budget.peak": "min"}), ("checkpointing", None)):
@@ -120,7 +175,7 @@ def smollm(arguments: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("which", choices=["llama", "smollm"])
+    parser.add_argument("which", choices=["llama", "smollm", "simulated"])
     parser.add_argument("--emulate", action="store_true", help="multiply in fp32, with NumPy")
     parser.add_argument("--loss-outside", action="store_true", help="of the compiled model")
     parser.add_argument("--rounds", type=int, default=5)

@@ -51,7 +51,7 @@ class Context(abc.ABC):
 
     @abc.abstractmethod
     def assume(self, condition: Any) -> None:
-        """Say that a choice suits only sizes at which this symbolic condition holds, as it does now.
+        """Say that a choice suits only sizes at which this condition holds, as it does now.
 
         The host compiles again for a call that breaks it, and Dynamo gets no guard. The code must
         still be right for such a call, since the host stops after a few compiles.

@@ -134,7 +134,7 @@ def set_chunk_rows(plan: Plan, written: Written, chunk_rows: Any) -> None:
 
 
 def fit(seed: Node, planner: Planner, ctx: fxgraft.Context) -> Fit:
-    """Raises Declined. With a symbolic row count it tells the host the range in which its answer holds."""
+    """Raises Declined. It tells the host for which row counts its answer holds."""
     found = write(seed, planner, ctx)
     if ctx.options.chunk_bytes is None:
         if harm := found.harm():

@@ -1,4 +1,4 @@
-"""Turns an attention mask that is causal at every size into ``is_causal``, so that it is never made.
+"""Turns an attention mask that is causal at every size into ``is_causal``, so it is never made.
 
 Hugging Face models build their mask from ranges of positions, since a compiled graph cannot look
 at data. The proof follows those ranges through the ops, with no tensor computed.

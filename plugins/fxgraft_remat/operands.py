@@ -33,5 +33,5 @@ def _exposed(node: Node) -> list[Node]:
 
 
 def _casts_a_weight(node: Node) -> bool:
-    """Without autocast eager would save the weight itself, and its checkpoints cast it again too."""
+    """Without autocast eager would save the weight itself, and its checkpoints cast it again."""
     return node.target is _CAST and all(map(is_weight, node.all_input_nodes))

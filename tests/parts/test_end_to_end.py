@@ -80,13 +80,15 @@ def test_other_sizes_take_the_same_parts_with_no_new_graph():
 
 
 def test_batch_norm_ends_a_stretch_is_updated_once_and_is_named():
-    run = Run(mlp(nn.BatchNorm1d(WIDTH)), "5%")
+    run = Run(mlp(nn.Tanh(), nn.BatchNorm1d(WIDTH)), "5%")
     run.check(torch.randn(ROWS, 3), tolerance=1e-3)
     assert "batch_norm" in figures(run.remarks, "joins")[0]
 
 
 def test_dropout_gives_eagers_values_with_fallback_random():
-    run = Run(mlp(nn.Dropout(0.25)), "min", inductor={"fallback_random": True})
+    run = Run(
+        mlp(nn.Dropout(0.25), *mlp()[1:-1], *mlp()[1:-1]), "min", inductor={"fallback_random": True}
+    )
     run.check(torch.randn(ROWS, 3))
     assert run.parts
 

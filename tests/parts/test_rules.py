@@ -11,7 +11,7 @@ from fxgraft.testing import Host, check_chunk_rule
 
 aten = torch.ops.aten
 FUNCTIONAL = """conv1d conv2d conv3d conv_transpose2d max_pool2d max_pool3d avg_pool2d avg_pool3d
-adaptive_avg_pool2d adaptive_max_pool2d interpolate pad pixel_shuffle pixel_unshuffle layer_norm
+adaptive_avg_pool2d adaptive_max_pool2d interpolate pad layer_norm
 instance_norm embedding glu scaled_dot_product_attention"""
 OTHERS = "fft.rfft2 fft.irfft2 fft.fft cumsum gather index_add index_select stack transpose t"
 NAMES = [*(f"nn.functional.{name}" for name in FUNCTIONAL.split()), *OTHERS.split()]
@@ -43,3 +43,10 @@ def test_the_parts_of_each_sample_join_to_the_whole(name):
                 answers = check_chunk_rule(host, op, *args, kwargs=kwargs, must_accept=False)
                 accepted |= {op for answer in answers if answer.accepted}
     assert accepted
+
+
+@pytest.mark.parametrize("op", [aten.pixel_shuffle.default, aten.pixel_unshuffle.default])
+def test_a_shuffle_of_pixels_is_split_by_samples_alone(op):
+    """torch's samples of it have a batch of one."""
+    answers = check_chunk_rule(Host("chunking"), op, torch.randn(3, 8, 4, 4), 2)
+    assert [answer.accepted for answer in answers] == [True, False, False, False]

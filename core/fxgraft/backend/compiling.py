@@ -202,6 +202,24 @@ class Compile:
             self._ledger.replay()
             self.handover.drop_guards(host.state)
 
+    def once_at(
+        self,
+        sizes: dict[str, int],
+        gm: GraphModule,
+        inputs: Sequence[Any],
+        patches: Mapping[str, Any],
+    ) -> Any:
+        """torch's caches know nothing of ``ctx.assume``, so an entry may be for other sizes."""
+        if not sizes:
+            return self.once(gm, inputs, dict(patches))
+        before, kept = copy.deepcopy(self.host.state), Kept(self.host)
+        compiled = self.once(copy_graph(gm), inputs, dict(patches))
+        if self.host.state.suits(sizes):
+            return compiled
+        kept.withdraw()
+        self.host.state = before
+        return self.once(copy_graph(gm), inputs, dict(patches), repr(sizes))
+
     def _note_timeline(self, phase: str, timeline: Timeline) -> None:
         self.host.state.timelines[phase] = timeline
         if len(timeline.steps) > 1:  # else no cache entry is being made

@@ -1,4 +1,4 @@
-"""Compiles a graph with no budget, and again for a call at sizes that its plugins would treat otherwise."""
+"""Compiles a graph with no budget, and again for sizes that its plugins would treat otherwise."""
 
 from __future__ import annotations
 
@@ -12,11 +12,10 @@ from torch._functorch import config as functorch_config
 from torch.fx import GraphModule
 
 from fxgraft.backend.callers import is_saving
-from fxgraft.backend.compiling import Compile, Kept
+from fxgraft.backend.compiling import Compile
 from fxgraft.backend.symbols import MOST_VARIANTS, Later, Places, Symbols, with_examples
 from fxgraft.backend.wrapping import wrap
 from fxgraft.errors import describe
-from fxgraft.graph.editor import copy_graph
 from fxgraft.host.containment import is_fatal
 from fxgraft.host.state import State
 from fxgraft.report import Remark
@@ -57,26 +56,6 @@ def compile_later(
         return None
 
 
-def once_for_these_sizes(
-    compile_: Compile,
-    gm: GraphModule,
-    inputs: Sequence[Any],
-    patches: dict[str, Any],
-    sizes: dict[str, int],
-) -> Any:
-    """torch's caches know nothing of ``ctx.assume``, so an entry may be meant for other sizes."""
-    if not sizes:
-        return compile_.once(gm, inputs, patches)
-    host = compile_.host
-    before, kept = copy.deepcopy(host.state), Kept(host)
-    compiled = compile_.once(copy_graph(gm), inputs, dict(patches))
-    if host.state.suits(sizes):
-        return compiled
-    kept.withdraw()
-    host.state = before
-    return compile_.once(copy_graph(gm), inputs, dict(patches), repr(sizes))
-
-
 class _Variant(NamedTuple):
     bare: Any
     run: Callable[..., Any]
@@ -109,7 +88,7 @@ class Resizing:
 
             run = compile_pieces(whole, self._cutting, inputs, self._patches, symbols.hints)
             return _Variant(run, run, host.state, symbols)
-        bare = once_for_these_sizes(whole, gm, inputs, dict(self._patches), symbols.hints)
+        bare = whole.once_at(symbols.hints, gm, inputs, self._patches)
         return _Variant(bare, wrap(bare, host.state), host.state, symbols)
 
     def _call(self, *args: Any) -> Any:

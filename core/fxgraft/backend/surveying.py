@@ -47,7 +47,7 @@ class Surveyor:
     def follow(
         self, compiled: Callable[..., Any], present: Callable[[], Mapping[str, Timeline]], run: Run
     ) -> Callable[..., Any]:
-        """``run`` takes a graph through the plugins. ``present`` gives the timelines of this one."""
+        """``run`` takes a graph through the plugins. ``present`` gives this one's timelines."""
         survey = Survey(first_source(self._gm.graph.nodes), present)
         values = tensors_in([node.meta.get("example_value") for node in self._gm.graph.nodes])
         if sum(guess_size(x.numel()) * x.element_size() for x in values) >= _WORTH_IT:
@@ -144,7 +144,7 @@ class _Follower:
 
     def _backward_ends(self) -> None:
         self._lap()
-        self.log.measured, self._watch = self._watch and self._peak, None
+        self.log.measured, self._watch = self._peak if self._watch else None, None
 
     def close(self) -> None:
         """The script has ended, perhaps in the eager code after a call."""

@@ -124,7 +124,7 @@ class Later:
 
 @contextlib.contextmanager
 def _apart() -> Iterator[None]:
-    """Out of the caller's modes, and with no effect on its random numbers or its measured memory."""
+    """Out of the caller's modes, with no effect on its random numbers or its measured memory."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(compile_lock)
         for context in (_disable_current_modes(), torch.random.fork_rng(devices=[]), unseen()):

@@ -27,7 +27,8 @@ def borrowing() -> Iterator[None]:
         from fxgraft.backend.entry import followed_inductor
 
         stop_looking()
-        return compile_(*args, **{"backend": followed_inductor} | kwargs)
+        kwargs.setdefault("backend", followed_inductor)
+        return compile_(*args, **kwargs)
 
     def call_first(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
         trains = torch.is_grad_enabled() and any(p.requires_grad for p in self.parameters())

@@ -86,7 +86,6 @@ def run(args: argparse.Namespace) -> int:
     def make() -> Model:
         """One model at a time, since a total counts every tensor of the process."""
         torch.compiler.reset()
-        gc.collect()
         torch.manual_seed(0)
         return (HubLM(args.model, args.tokens) if args.model else SmallLM(args.tokens)).to(device)
 
@@ -107,10 +106,10 @@ def run(args: argparse.Namespace) -> int:
             elif name == "fxgraft":
                 options = options or {"budget.total": _below(results["checkpointing"], 4 * size)}
                 how = {"backend": "fxgraft", "options": options}
+            gc.collect()
             console.print(f"Training with {name}{f', options={options}' * bool(how)} ...")
             with console.status("the first compile takes up to a minute"):
                 results[name] = _train(model, data, device, **how)
-            del model
             model = make()
     for step in range(args.steps):
         losses = "   ".join(f"{name} {r.losses[step]:.4f}" for name, r in results.items())

@@ -80,7 +80,7 @@ class HubLM(nn.Module):
         self.vocabulary = config.vocab_size
 
     def use_checkpoints(self) -> None:
-        """A layer checkpoints only in training mode. Its parts stay out of that, with no dropout."""
+        """A layer checkpoints only in training mode. Its parts stay out, with no dropout."""
         self.model.gradient_checkpointing_enable()
         for module in self.model.modules():
             module.training = getattr(module, "gradient_checkpointing", False)

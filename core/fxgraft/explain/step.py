@@ -1,4 +1,4 @@
-"""The last training step of a script, as a report stores it: its memory by role, and what to set."""
+"""The last step of a script, as a report stores it: its memory by role, and what to set."""
 
 from __future__ import annotations
 
@@ -117,7 +117,7 @@ def _joined(
         ahead += start + 1
         between = Allocation(
             after[id(call)], ahead - 1, ahead - 1, "eager", source=call.survey.source
-        )  # type: ignore[arg-type]
+        )
         whole.allocations.append(between)
     return whole
 

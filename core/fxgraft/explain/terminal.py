@@ -98,9 +98,8 @@ def _print_step(say: Callable[..., None], step: Mapping[str, Any]) -> None:
             )
             say(f"  {digest.size(top * row / _ROWS) * (row % 5 == 0):>10} |", *cells)
         forward = round(_COLUMNS * min(1, max(0, step["backward_starts"])))
-        say(
-            f"  {'':>10} +{'forward':-^{forward}}{'backward' * (forward < _COLUMNS):=^{_COLUMNS - forward}}"
-        )
+        backward = "backward" * (forward < _COLUMNS)
+        say(f"  {'':>10} +{'forward':-^{forward}}{backward:=^{_COLUMNS - forward}}")
         for role, _ in reversed(layers):
             most = digest.size(max(step["curves"][role]))
             say(f"  {'':>10} ", _MARKS[role], f" {digest.NAMES[role]}, up to {most}")

@@ -16,7 +16,7 @@ from fxgraft.graph.facts import is_backward, is_tangent
 from fxgraft.graph.values import is_tensor
 
 PRIVATE = "fxgraft_private"
-"""In ``meta``, says that no caller writes an input before the backward, as one from another piece."""
+"""In ``meta``, says that no caller writes an input before the backward, as one from a piece."""
 WEIGHT = "fxgraft_weight"
 _SAVED = "SavedForBackwards"
 

@@ -24,7 +24,7 @@ from fxgraft.graph.source import module_of, source_of
 from fxgraft.graph.values import is_tensor, shape, tensors
 from fxgraft.inductor.internals.formulas import as_python
 
-Role = Literal["saved", "temporary", "recomputed", "gradient", "scratch", "tiled"]
+Role = Literal["saved", "temporary", "recomputed", "gradient", "scratch", "tiled", "eager"]
 Sizes = Mapping[str, int]
 """A value for some symbols, by name."""
 RESULT = "result"

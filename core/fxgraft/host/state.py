@@ -27,7 +27,7 @@ class State:
     reads_modules: bool = False
     """Whether a plugin has asked for a node's module, and so may treat layers differently."""
     assumed: set[str] = field(default_factory=set)
-    """The conditions on sizes, as Python source, under which the plugins would choose as they did."""
+    """The conditions on sizes, as source, under which the plugins would choose as they did."""
     plan: Plan | None = None
     lends_room: bool = False
     """Whether a pass has asked for the room that the budget leaves."""

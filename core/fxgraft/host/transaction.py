@@ -64,7 +64,7 @@ def attempt(
     site: Site,
     gm: GraphModule,
     edit: Callable[[], Any],
-    is_routine: bool = False,
+    is_routine: Any = False,
     **traits: Any,
 ) -> bool:
     """Run ``edit`` on behalf of ``plugin``, and return whether the graph changed.

@@ -91,7 +91,7 @@ class _Cuda(Meter):
         """What other processes and CUDA itself have taken is not free."""
         free, size = torch.cuda.mem_get_info(self.device)
         ours = free + torch.cuda.memory_reserved(self.device)
-        ours = min(ours, size * torch.cuda.get_per_process_memory_fraction(self.device))
+        ours = min(ours, int(size * torch.cuda.get_per_process_memory_fraction(self.device)))
         return int(_USABLE * min(total, ours)), self.poll()
 
 

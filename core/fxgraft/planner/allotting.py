@@ -1,4 +1,4 @@
-"""Shares memory out among calls: each takes one of its plans, and together they stay within a limit.
+"""Shares memory out among calls: each takes one of its plans, and together they stay in a limit.
 
 Time is a row of moments, such as the peak of one call's forward. At each of them the memory is that
 call's own, what the others hold, and whatever else is beside them.

@@ -1,4 +1,4 @@
-"""Finds the stretches of a forward whose rows are independent, and picks those that save the most."""
+"""Finds the stretches of a forward whose rows are independent, and picks the best."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from fxgraft.backend.parts.rows import FILLS, Member, Rows, Rules, sizes_of
+from fxgraft.backend.parts.rows import FILLS, Member, Rows, Rules
 from fxgraft.backend.parts.tracing import ORIGIN, VOCABULARY, base_of
 from fxgraft.graph import (
     Effect,
@@ -57,7 +57,7 @@ class Stretch:
 
 class Finder:
     def __init__(self, graph: Graph, rules: Rules, layer_starts: Sequence[int], most: int) -> None:
-        """``layer_starts`` are places in the captured graph. No stretch gets over ``most`` parts."""
+        """``layer_starts`` are places in the captured graph. ``most`` limits the parts."""
         self.rules, self._most = rules, most
         self.nodes = [node for node in graph.nodes if is_call(node) and tensors(node)]
         starts = layer_starts if len(self.nodes) > _LARGEST_UNCUT else ()
@@ -102,9 +102,7 @@ class Finder:
         weights = {node: self._weight(node) for node in open_}
         largest, seen, found = max(weights.values(), default=0), set[Any](), []
         for seed in sorted(open_, key=lambda node: -weights[node]):
-            for dim, count in (
-                enumerate(sizes_of(seed)) if _SEEDS * weights[seed] >= largest else ()
-            ):
+            for dim in range(len(shape(seed))) if _SEEDS * weights[seed] >= largest else ():
                 if guess_size(shape(seed)[dim]) > 1 and (seed, Rows(dim)) not in seen:
                     members = self._flood(seed, Rows(dim))
                     seen |= {(node, member.result) for node, member in members.items()}
@@ -208,8 +206,8 @@ class Finder:
                 why = self.rules.refusals.get((user, node, getattr(member.result, "dim", -1)))
                 if why or (member.result and effect_of(user)):
                     found[user] = nbytes(node), why or f"{user.target} must see all rows at once"
-        node = max(found, key=lambda node: found[node][0], default=None)
-        return node and (node, found[node][1])
+        worst = max(found, key=lambda node: found[node][0], default=None)
+        return None if worst is None else (worst, found[worst][1])
 
 
 def _reads(user: Node) -> bool:

@@ -1,4 +1,4 @@
-"""Restates a captured graph as the ATen ops of its forward, which autograd can differentiate again."""
+"""Restates a captured graph as the ATen ops of its forward, for autograd to differentiate."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Writes a forward again with each stretch unrolled into its parts, as Dynamo would have captured it."""
+"""Writes a forward again with each stretch unrolled into its parts, as a captured graph."""
 
 from __future__ import annotations
 
@@ -130,6 +130,7 @@ class Writer:
         """With ``rows``, its result has ``count`` of them."""
         if isinstance(value(node), (int, torch.SymInt)):
             return self._size(value(node))
+        args: Any
         args, kwargs = map_arg((node.args, node.kwargs), get)
         target: Any = node.target
         self._like = node if ORIGIN in node.meta else self._like
@@ -220,7 +221,7 @@ class Writer:
         self._is_at_a_cut = False
 
     def _unsaved_weights(self, stretch: Stretch) -> Iterator[Node]:
-        """Eager's backward does not read a first layer's weight, so a caller may write it meanwhile.
+        """Eager's backward does not read a first layer's weight, so a caller may write it.
 
         A part that runs again needs it as it was, and one small copy serves them all.
         """

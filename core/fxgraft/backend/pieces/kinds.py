@@ -22,7 +22,6 @@ from fxgraft.backend.pieces.cutting import Cutting
 from fxgraft.backend.pieces.facts import example
 from fxgraft.backend.pieces.likeness import handover_of, requires_grad
 from fxgraft.backend.pieces.splitting import Piece
-from fxgraft.backend.resizing import once_for_these_sizes
 from fxgraft.backend.symbols import has_other_symbols, with_examples
 from fxgraft.backend.wrapping import wrap
 from fxgraft.graph import is_call, size_key
@@ -125,7 +124,7 @@ def compile_pieces(
         for kind in kinds:
             with kind.compiling():
                 own = kind.compile
-                compiled = once_for_these_sizes(own, own.gm, kind.inputs, dict(patches), sizes)
+                compiled = own.once_at(sizes, own.gm, kind.inputs, patches)
             whole.host.state.assumed |= own.host.state.assumed
             functions.append((compiled, kind.compile.host.state))
         if whole.host.trace:

@@ -33,7 +33,8 @@ class Allowance(NamedTuple):
 
         0 asks for the smallest plans.
         """
-        limits = [self.budget.bytes, self.budget.share and int(self.budget.share * inductor)]
+        share = self.budget.share
+        limits = [self.budget.bytes, None if share is None else int(share * inductor)]
         limits.append(None if self.total is None else self.total - self.held + before)
         return min((max(1, limit) for limit in limits if limit is not None), default=0)
 

@@ -56,7 +56,7 @@ class Gauge:
             del held
 
     def start(self) -> None:
-        self._watch = self._meter and Watch(self._meter)
+        self._watch = Watch(self._meter) if self._meter else None
 
     def lap(self) -> None:
         if self._watch:

@@ -1,36 +1,28 @@
-"""The compiled plans of one captured graph, of which each call takes one, or a mix of its pieces."""
+"""The compiled plans of one captured graph. Each call takes one, or a mix of their pieces."""
 
 from __future__ import annotations
 
 import functools
-import math
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from fxgraft.answers import Budget
 from fxgraft.backend.step.variants import Footprint, Halves, Variant
 from fxgraft.backend.symbols import MOST_VARIANTS, Later, Numbers, Places
+from fxgraft.graph import Timeline
 from fxgraft.graph.lifetimes import Sizes
 from fxgraft.host.plans import Plan, Room, together
 from fxgraft.inductor import learned_sizes
 from fxgraft.planner.wording import Words
 
-if TYPE_CHECKING:
-    from fxgraft.backend.step.records import Record
-
 Choice = tuple[Variant, ...]
 """One variant, or one for each piece."""
 _REMEMBERED = 4096
-_MOST_PARTS, _MANY_PIECES, _WORTH_PARTS = 256, 8, 2 << 20
-_MOST_TRIES = 3
-_SMALLER, _PART_OF_THE_ROOM = 0.97, 1.3
-"""One part, as Inductor would run it, is to leave some room for what is beside it."""
-_OTHER_SCALE = 2
-"""At this many times more or less work than planned, other offers may serve better."""
+_SMALLER = 0.97
 
 
 class Compiler(Protocol):
@@ -69,7 +61,7 @@ class Pool:
         self._inductors = Halves(first.limits.timelines) if first.limits.step else first.halves
         self.version = 0
         """It changes with each figure that a plan for the step may have relied on."""
-        self.records: dict[bool, list[Record]] = {}
+        self.records: dict[bool, list[Any]] = {}
         """Of the steps that this graph has begun, by whether they accumulate."""
         self.older_bytes: int | None = None
         """What such a step has allocated before this call, at any sizes."""
@@ -85,7 +77,7 @@ class Pool:
         """Whether to compile it as it is too, for the smaller sizes that another graph has had."""
         self.is_trifling = False
         """Whether it is too small to need the smallest plan, whatever follows it."""
-        self._has_no_parts, self._most_parts = False, 0
+        self.has_no_parts, self.most_parts = False, 0
         self._learned: dict[str, int] = {}
         self._serving: dict[Numbers, list[Variant]] = {}
         self._pins: dict[Numbers, tuple[Choice, weakref.WeakSet[Any]]] = {}
@@ -150,7 +142,7 @@ class Pool:
             return Form(
                 [_in_order([(v, self.footprint((v,), sizes, accumulates)) for v in usable])]
             )
-        found = [v.by_piece(self.at(v, sizes), accumulates, self._growth(v, sizes)) for v in cut]
+        found = [v.by_piece(self.at(v, sizes), accumulates, self.growth(v, sizes)) for v in cut]
         options = [_in_order([*zip(cut, each)]) for each in zip(*(prints for prints, _ in found))]
         beside = [tuple(map(max, zip(*each))) for each in zip(*(beside for _, beside in found))]
         held = (
@@ -161,7 +153,7 @@ class Pool:
 
     def footprint(self, choice: Choice, sizes: Numbers, accumulates: bool) -> Footprint:
         if len(choice) == 1:
-            at, growth = self.at(choice[0], sizes), self._growth(choice[0], sizes)
+            at, growth = self.at(choice[0], sizes), self.growth(choice[0], sizes)
             return choice[0].footprint(at, accumulates, growth)
         form = self.form(sizes, accumulates, True)
         forward, held, backward, seconds = 0, 0, 0, 0.0
@@ -175,7 +167,7 @@ class Pool:
             forward, held + form.held_beside, backward * self.trains, seconds, tangents
         )
 
-    def _growth(self, variant: Variant, sizes: Numbers) -> float:
+    def growth(self, variant: Variant, sizes: Numbers) -> float:
         return self.scale(sizes) / self._made_at[variant]
 
     def function(self, choice: Choice) -> Callable[..., Any]:
@@ -188,45 +180,6 @@ class Pool:
         trials = [v.trial.parts[i] if len(choice) > 1 else v.trial for i, v in enumerate(choice)]
         plan = together([trial.state.plan for trial in trials])
         return plan and plan._replace(seconds=self.footprint(choice, sizes, False).seconds)
-
-    def may_shrink(self, sizes: Numbers, room: Room) -> bool:
-        """Whether a plan made for these sizes and this room may be smaller than any so far."""
-
-        def is_as_good(variant: Variant) -> bool:
-            goal, growth = variant.trial.goal, self._growth(variant, sizes)
-            is_near = growth <= _OTHER_SCALE and (
-                growth >= 1 / _OTHER_SCALE or not self.budget.share
-            )
-            ratio = (1 + room.repeats) / (1 + goal.repeats)
-            is_alike = ratio == 1 or (self.budget == Budget() and 1 / 2 <= ratio <= 2)
-            own = self.footprint((variant,), sizes, False)
-            knows_gap = 2 * goal.beside >= room.beside or own.held + room.beside <= max(own[:3])
-            return (variant.is_least or bool(variant.parts)) and is_near and is_alike and knows_gap
-
-        return not any(map(is_as_good, self.usable(sizes)))
-
-    def parts_for(self, sizes: Numbers, room: Room) -> int:
-        """How many parts to try for independent rows, or 0 if that promises little."""
-        if self._has_no_parts or not self.may_grow:
-            return 0
-        prints = {v: self.footprint((v,), sizes, False) for v in self.usable(sizes)}
-        peaks = {v: max(own[:3]) + room.repeats * own.held for v, own in prints.items()}
-        best = min(peaks, key=peaks.__getitem__)
-        fixed = self.gradient_bytes() + room.repeats * prints[best].held
-        fixed += prints[best].held * (len(best.trial.parts) > _MANY_PIECES)
-        if peaks[best] - fixed < max(_WORTH_PARTS, peaks[best] / 3):
-            return 0
-        tried = [v for v in prints if v.parts and self._growth(v, sizes) <= _OTHER_SCALE]
-        if not room.allowed:
-            return 0 if tried else _MOST_PARTS
-        if tried:  # more parts may help if it has taken all that it was allowed
-            is_held_back = best.parts >= self._most_parts and len(tried) < _MOST_TRIES
-            return 2 * best.parts if is_held_back and best in tried else 0
-        return self.parts_within(sizes, room.allowed)
-
-    def parts_within(self, sizes: Numbers, allowed: int) -> int:
-        needed = _PART_OF_THE_ROOM * max(self.inductors(sizes)[:3]) / allowed
-        return min(_MOST_PARTS, 2 ** max(1, math.ceil(math.log2(needed))))
 
     @property
     def may_grow(self) -> bool:
@@ -249,11 +202,11 @@ class Pool:
                 least = min(
                     max(*own[:3], own.held + room.beside) + room.repeats * own.held for own in owns
                 )
-                room, self._most_parts = room._replace(below=int(_SMALLER * least)), room.parts
+                room, self.most_parts = room._replace(below=int(_SMALLER * least)), room.parts
             room = room if self.may_grow else room._replace(allowed=0)
             if (variant := self.compiler.later(call, room, args)) is None:
                 self._compiles = self._compiles - 1 if room.parts else MOST_VARIANTS
-                self._has_no_parts |= bool(room.parts)
+                self.has_no_parts |= bool(room.parts)
                 return
             self._made_at[variant] = self.scale(call.sizes)
             self.variants.append(variant)
@@ -294,7 +247,7 @@ class Pool:
     def _forget(self) -> None:
         self.version += 1
         for cached in (self.form, self.footprint, self.inductors, self.suited):
-            cached.cache_clear()  # type: ignore[attr-defined]
+            cached.cache_clear()  # type: ignore[union-attr]
 
 
 def device_of(examples: Sequence[Any]) -> torch.device:

@@ -10,14 +10,12 @@ import bisect
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from fxgraft.backend.step.pool import Pool
 from fxgraft.backend.step.variants import Footprint
 from fxgraft.backend.symbols import Numbers
 from fxgraft.graph.lifetimes import add_up
-
-if TYPE_CHECKING:
-    from fxgraft.backend.step.pool import Pool
 
 _MOST_SAMPLES = 512
 

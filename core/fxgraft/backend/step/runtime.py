@@ -21,6 +21,7 @@ from fxgraft.backend.step import telling
 from fxgraft.backend.step.forecast import Allotment, Allowance, Forecast
 from fxgraft.backend.step.gauge import Gauge
 from fxgraft.backend.step.pool import Choice, Pool
+from fxgraft.backend.step.prospects import parts_for
 from fxgraft.backend.step.records import Layout, Record, Site, Stretch
 from fxgraft.backend.step.wishes import wishes
 from fxgraft.backend.symbols import Numbers
@@ -182,7 +183,7 @@ class Step:
         is_large = first.repeats <= 1 and own > (
             self._allowance.of(0, 0) if not pool.budget.share else 0
         )
-        if is_large and not pool.is_trifling and (parts := pool.parts_for(sizes, room)):
+        if is_large and not pool.is_trifling and (parts := parts_for(pool, sizes, room)):
             pool.grow(room._replace(parts=parts), args)
         [options] = pool.form(sizes, site.accumulates, False).options
         return (min(options, key=lambda o: max(o[1][:3]) + repeats * o[1].held)[0],)

@@ -1,4 +1,4 @@
-"""The remarks on a whole step: what was planned for it, and what holds its memory if it is too large."""
+"""The remarks on a whole step: its plan, and what holds its memory if it is too large."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """Says which graphs of a step should get another plan, and for how much room.
 
-A few plans are enough, since some calls at one plan and the rest at the next reach any peak between.
+A few plans are enough: some calls at one plan and the rest at the next reach any peak between.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from fxgraft.backend.step.forecast import Allotment, Forecast
 from fxgraft.backend.step.pool import Pool
+from fxgraft.backend.step.prospects import may_shrink, parts_for, parts_within
 from fxgraft.backend.step.records import own_bytes
 from fxgraft.backend.step.variants import Footprint
 from fxgraft.backend.symbols import Numbers
@@ -58,9 +59,9 @@ def _wanted(
     if plan.peak > plan.allowed:
         is_alone = len(forecast.layout.pools) == 1
         matters = is_alone or _figure(own, room) > _TRIFLE * plan.peak
-        if matters and pool.may_shrink(sizes, room):
+        if matters and may_shrink(pool, sizes, room):
             yield "smaller", room if is_alone else room._replace(allowed=0)
-        if matters and (parts := pool.parts_for(sizes, room)):
+        if matters and (parts := parts_for(pool, sizes, room)):
             yield f"{parts} parts", room._replace(parts=parts)
     elif any(plan.prints[call].seconds for call in calls):
         is_idle = plan.peak < _WELL_USED * plan.allowed
@@ -71,7 +72,7 @@ def _wanted(
             if _figure(own, room) > _TRIFLE * plan.allowed or is_idle:
                 yield from [("faster", room)] * (not in_parts or _is_provisional(pool))
             if in_parts and _is_provisional(pool, of_parts=True) and room.allowed:
-                yield "fewer parts", room._replace(parts=pool.parts_within(sizes, room.allowed))
+                yield "fewer parts", room._replace(parts=parts_within(pool, sizes, room.allowed))
             if is_idle and (len(calls) > 1 or plan.choices[calls[0]][0].trial.parts):
                 yield from [("plain", plain)] * lacks_plain
             elif is_idle and sizes:
