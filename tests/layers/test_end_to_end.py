@@ -1,8 +1,10 @@
 """Through ``torch.compile``: less to compile, gradients that come early, and the caches."""
 
 import copy
+import gc
 import json
 import textwrap
+import weakref
 
 import pytest
 import torch
@@ -173,3 +175,12 @@ def test_a_published_architecture_matches_eager(name):
     torch.testing.assert_close(actual, outcome(model, model), rtol=2e-4, atol=2e-4)
     [(pieces, distinct)] = counts(host.remarks)
     assert distinct < pieces
+
+
+def test_a_budget_keeps_no_input_of_the_first_call():
+    model, x = blocks(3), torch.randn(512, 32)
+    compiled, reference = budgeted(model, "60%"), weakref.ref(x.untyped_storage())
+    compiled(x).backward()
+    del x
+    gc.collect()
+    assert reference() is None

@@ -176,3 +176,4 @@ class _Kept:
         for kind, part in zip(self._kinds, self._parts):
             kind.compile.host.state = part.state
             part.kept.reinstate()
+        self._kinds = ()  # they hold the first call's tensors

@@ -126,7 +126,7 @@ class Pool:
 
     def lean_peak(self, sizes: Numbers) -> int:
         first = self.variants[0]
-        return first.limits.inductor(self.at(first, sizes)) or max(self.inductors(sizes)[:3])
+        return first.limits.inductor(self.at(first, sizes)) or self.inductors(sizes).peak
 
     def suited(self, sizes: Numbers) -> list[Variant]:
         serving = self._serving.get(sizes, self.variants)
@@ -200,7 +200,7 @@ class Pool:
                 rivals = (v for v in self.usable(call.sizes) if not v.parts)
                 owns = (self.footprint((v,), call.sizes, False) for v in rivals)
                 least = min(
-                    max(*own[:3], own.held + room.beside) + room.repeats * own.held for own in owns
+                    max(own.peak, own.held + room.beside) + room.repeats * own.held for own in owns
                 )
                 room, self.most_parts = room._replace(below=int(_SMALLER * least)), room.parts
             room = room if self.may_grow else room._replace(allowed=0)
@@ -235,6 +235,10 @@ class Pool:
         """A checkpoint's recomputation must save what its forward did, so it takes that plan."""
         choice, nodes = self._pins.get(sizes, (None, ()))
         return choice if len(nodes) else None
+
+    def last_pinned(self, sizes: Numbers) -> Choice | None:
+        """A call whose result went unused has no backward left, and is recomputed all the same."""
+        return self._pins.get(sizes, (None,))[0]
 
     def pin(self, sizes: Numbers, choice: Choice, node: Any) -> None:
         self._pins = {key: pin for key, pin in self._pins.items() if len(pin[1])}

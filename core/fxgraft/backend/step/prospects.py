@@ -27,7 +27,7 @@ def may_shrink(pool: Pool, sizes: Numbers, room: Room) -> bool:
         ratio = (1 + room.repeats) / (1 + goal.repeats)
         is_alike = ratio == 1 or (pool.budget == Budget() and 1 / 2 <= ratio <= 2)
         own = pool.footprint((variant,), sizes, False)
-        knows_gap = 2 * goal.beside >= room.beside or own.held + room.beside <= max(own[:3])
+        knows_gap = 2 * goal.beside >= room.beside or own.held + room.beside <= own.peak
         return (variant.is_least or bool(variant.parts)) and is_near and is_alike and knows_gap
 
     return not any(map(is_as_good, pool.usable(sizes)))
@@ -38,7 +38,7 @@ def parts_for(pool: Pool, sizes: Numbers, room: Room) -> int:
     if pool.has_no_parts or not pool.may_grow:
         return 0
     prints = {v: pool.footprint((v,), sizes, False) for v in pool.usable(sizes)}
-    peaks = {v: max(own[:3]) + room.repeats * own.held for v, own in prints.items()}
+    peaks = {v: own.peak + room.repeats * own.held for v, own in prints.items()}
     best = min(peaks, key=peaks.__getitem__)
     fixed = pool.gradient_bytes() + room.repeats * prints[best].held
     fixed += prints[best].held * (len(best.trial.parts) > _MANY_PIECES)
@@ -54,5 +54,5 @@ def parts_for(pool: Pool, sizes: Numbers, room: Room) -> int:
 
 
 def parts_within(pool: Pool, sizes: Numbers, allowed: int) -> int:
-    needed = _PART_OF_THE_ROOM * max(pool.inductors(sizes)[:3]) / allowed
+    needed = _PART_OF_THE_ROOM * pool.inductors(sizes).peak / allowed
     return min(_MOST_PARTS, 2 ** max(1, math.ceil(math.log2(needed))))

@@ -58,7 +58,7 @@ def run(pool: Pool, *args: Any) -> Any:
         return pool.variants[0].run(*args)  # DDP's splitter calls it once while it compiles
     sizes, step = pool.admit(args), under_way(pool.device, pool.budget)
     is_hooked = pool.trains and bool(torch._C._autograd._top_saved_tensors_default_hooks(True))
-    if is_hooked and _graph_task() != -1 and (choice := pool.pinned(sizes)):
+    if is_hooked and _graph_task() != -1 and (choice := pool.last_pinned(sizes)):
         if step:
             step.repeat(pool, sizes)
         return pool.function(choice)(*args)
@@ -66,8 +66,7 @@ def run(pool: Pool, *args: Any) -> Any:
     if step is None:
         step = Step(site, sizes, args)
         if pool.trains:
-            key = pool.device, pool.budget
-            _latest[key] = vars(_thread).setdefault("steps", {})[key] = step
+            step.enter((pool.device, pool.budget))
     return step.run(site, sizes, args)
 
 
@@ -103,6 +102,14 @@ class Step:
             self._allowance = self._allowance._replace(buckets=new_buckets(), is_distributed=True)
         self._gauge.start()
         self._plan: Allotment | None = None
+        self._leave: Callable[[], object] = lambda: None
+
+    def enter(self, key: Key) -> None:
+        """Become this thread's step, until the end."""
+        steps = vars(_thread).setdefault("steps", {})
+        _latest[key] = steps[key] = self
+        own = weakref.ref(self)
+        self._leave = lambda: steps.get(key) is own() and steps.pop(key)
 
     def run(self, site: Site, sizes: Numbers, args: Sequence[Any]) -> Any:
         pool, index = site.pool, len(self.calls)
@@ -155,7 +162,7 @@ class Step:
         sites = (record.layout.sites[index : index + 1] for record in self._records)
         self._records = [r for r, at in zip(self._records, sites) if at and at[0].pool is pool]
         is_fresh = not self._records or (self._is_new and pool.scale(sizes) in pool.seen)
-        if is_fresh and pool.trains | bool(index) and not site.is_hooked and self._may_settle(pool):
+        if is_fresh and (pool.trains or index) and not site.is_hooked and self._may_settle(pool):
             pool.prepare(args)
         if not self._records:
             return self._smallest(site, sizes, args)
@@ -179,14 +186,12 @@ class Step:
             and not any(v.is_least for v in pool.suited(sizes))
         ):
             pool.grow(Room(0, repeats), args)
-        room, own = Room(0, first.repeats), max(pool.inductors(sizes)[:3])
-        is_large = first.repeats <= 1 and own > (
-            self._allowance.of(0, 0) if not pool.budget.share else 0
-        )
+        room, allowed = Room(0, first.repeats), 0 if pool.budget.share else self._allowance.of(0, 0)
+        is_large = first.repeats <= 1 and pool.inductors(sizes).peak > allowed
         if is_large and not pool.is_trifling and (parts := parts_for(pool, sizes, room)):
             pool.grow(room._replace(parts=parts), args)
         [options] = pool.form(sizes, site.accumulates, False).options
-        return (min(options, key=lambda o: max(o[1][:3]) + repeats * o[1].held)[0],)
+        return (min(options, key=lambda o: o[1].peak + repeats * o[1].held)[0],)
 
     def _holds(self, site: Site, sizes: Numbers) -> bool:
         """Whether the plan so far is good for this call."""
@@ -259,6 +264,7 @@ class Step:
         if self._tasks or not self.calls:
             return
         self._gauge.lap()
+        self._leave()
         calls, self.calls, self._plan, self._records = self.calls, [], None, []
         for call in calls if not torch._C._autograd._get_current_graph_task_keep_graph() else ():
             if call.is_done and call.site.is_hooked and (node := call.node()) is not None:

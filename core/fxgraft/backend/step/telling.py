@@ -71,12 +71,9 @@ def alarm(plan: Allotment, levels: Sequence[int], allowance: Allowance, may_fit:
         beside[wording.OLDER], limit = allowance.held - sample.before, allowance.total
     words = wording.exceeded(own, limit, at, beside, may_fit=may_fit)
     if (obstacle := site.pool.compiler.obstacle) and not may_fit:
-        words = words._replace(
-            message=f"{words.message}. And {obstacle.message} ({obstacle.source})".removesuffix(
-                " ()"
-            ),
-            data=words.data | obstacle.data,
-        )
+        where = f" ({obstacle.source})" if obstacle.source else ""
+        message = f"{words.message}. And {obstacle.message}{where}"
+        words = words._replace(message=message, data=words.data | obstacle.data)
     source = words.source if is_whole else layout.pools[0].compiler.source
     layout.pools[0].compiler.say(
         words._replace(source=source, data=words.data | {"total": is_total})

@@ -26,6 +26,10 @@ class Footprint(NamedTuple):
     seconds: float = 0.0
     tangents: int = 0
 
+    @property
+    def peak(self) -> int:
+        return max(self.forward, self.held, self.backward)
+
 
 class Halves:
     """The timelines of a forward and its backward."""

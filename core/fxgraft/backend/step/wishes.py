@@ -98,7 +98,7 @@ def _gain(forecast: Forecast, plan: Allotment, pool: Pool) -> float:
     pairs = [(pool.inductors(plan.sample.sizes[call]), plan.prints[call]) for call in calls]
     waits = (a < b for a, b in map(forecast.layout.spans.__getitem__, calls))
     held = sum((most.held - now.held) * is_held for (most, now), is_held in zip(pairs, waits))
-    peak = max(max(most[:3]) - max(now[:3]) for most, now in pairs)
+    peak = max(most.peak - now.peak for most, now in pairs)
     return max(0, held + _OF_ITS_OWN_PEAK * peak)
 
 
