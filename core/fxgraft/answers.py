@@ -27,6 +27,8 @@ class Pass:
     installed constrains nothing. A pass with a ``tolerance`` is lossy, and ``verify`` allows it
     that mean relative error. With ``precompute``, what it computes from weights alone runs once.
     One that ``corrects`` mends a graph whose results are wrong, so ``verify`` lets it pass.
+    At the stage "pre_grad", ``wants(gm)`` sees the graph as Dynamo captured it. A graph that no
+    pass wants is spared the retrace, and the stage.
     """
 
     name: str
@@ -37,6 +39,7 @@ class Pass:
     tolerance: float | None = None
     precompute: bool = False
     corrects: bool = False
+    wants: Callable[[GraphModule], bool] | None = None
 
     def __post_init__(self) -> None:
         if self.stage not in STAGES:
@@ -46,6 +49,8 @@ class Pass:
             )
         if not isinstance(self.name, str) or not callable(self.run):
             raise PluginError("a pass is Pass(name, run), where run(gm, ctx) is a function")
+        if self.wants is not None and not (callable(self.wants) and self.stage == "pre_grad"):
+            raise PluginError("wants is a function of the graph, for the stage 'pre_grad'")
         check_traits(self.stage, self.tolerance, self.precompute)
         object.__setattr__(self, "before", as_names(self.before))
         object.__setattr__(self, "after", as_names(self.after))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from torch.fx import Node
 
 import fxgraft
-from fxgraft_patterns.causal import use_is_causal
+from fxgraft_patterns.causal import has_masked_attention, use_is_causal
 from fxgraft_patterns.rules import rules
 from fxgraft_patterns.tidy import remove_dead_code, reorder_for_locality
 
@@ -31,7 +31,7 @@ def plugin_options() -> type:
 
 @fxgraft.hookimpl
 def graph_passes(options: Options) -> list[fxgraft.Pass]:
-    passes = [fxgraft.Pass("causal_masks", use_is_causal, "pre_grad")]
+    passes = [fxgraft.Pass("causal_masks", use_is_causal, "pre_grad", wants=has_masked_attention)]
     if options.remove_dead_code:
         later = ("reorder_for_locality", "match_pattern")
         passes.append(fxgraft.Pass("remove_dead_code", remove_dead_code, before=later))

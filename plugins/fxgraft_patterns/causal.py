@@ -36,6 +36,16 @@ CAUSAL = "causal"
 """True where the last index is at most the one before it."""
 
 
+def has_masked_attention(gm: GraphModule) -> bool:
+    """With a mask that the graph makes itself."""
+    masks = (
+        node.kwargs.get("attn_mask", node.args[3] if len(node.args) > 3 else None)
+        for node in gm.graph.nodes
+        if "scaled_dot_product_attention" in getattr(node.target, "__name__", "")
+    )
+    return any(isinstance(mask, Node) and mask.op != "placeholder" for mask in masks)
+
+
 def use_is_causal(gm: GraphModule, ctx: fxgraft.Context) -> bool:
     calls = gm.graph.find_nodes(
         op="call_function", target=aten.scaled_dot_product_attention.default

@@ -8,7 +8,7 @@ import fxgraft
 from fxgraft.graph import Editor
 from fxgraft.measure import MIB, peak_memory
 from fxgraft.testing import plugin
-from support.budgets import assert_fits_or_says_what_it_needs, budgeted, figures, measured
+from support.budgets import budgeted, figures, measured
 from support.losses import assert_same
 
 
@@ -95,8 +95,7 @@ def test_the_graphs_of_one_step_are_added_up():
     inputs, compiled = given(), budgeted(broken, "5MiB")
     actual, remarks, peak = measured(lambda: training(compiled, *inputs))
     assert_same(actual, training(broken, *inputs))
-    assert_fits_or_says_what_it_needs(peak, 5 * MIB, remarks)
-    assert len(figures(remarks, "needed_bytes")) <= 1
+    assert peak <= 5 * MIB and not figures(remarks, "needed_bytes")
 
 
 def test_a_budget_that_inductor_meets_changes_nothing():

@@ -43,6 +43,13 @@ def calls():
         yield op, f(), f()
     for op in (aten.clamp.default, aten.clamp_min.default, aten.clamp_max.default):
         yield op, f(), 0.5
+    for name in ["zeros_like", "ones_like", "leaky_relu", "hardswish", "elu"]:
+        yield getattr(aten, name).default, f()
+    yield aten._conj.default, f().cdouble()
+    yield aten.full_like.default, f(), 2.0
+    yield aten.gelu_backward.default, f(), f()
+    yield aten.silu_backward.default, f(), f()
+    yield aten.softplus_backward.default, f(), f(), 1.0, 20.0
     yield aten.pow.Tensor_Scalar, f(), 2
     yield aten.div.Tensor_mode, f(), f(), {"rounding_mode": "floor"}
     for other in (f(), Zeros):
@@ -96,6 +103,14 @@ def calls_along(dim):
         yield op.default, f(), dim
     for op in (aten._softmax, aten._log_softmax):
         yield op.default, f(), dim, False
+    for op in (aten._safe_softmax, aten.glu):
+        yield op.default, f(), dim
+    for op in (aten._softmax_backward_data, aten._log_softmax_backward_data):
+        yield op.default, f(), f(), dim, torch.float64
+    yield aten.unsafe_split.Tensor, f(), 3, dim
+    yield aten._fft_r2c.default, f(), [dim % 2], 0, True
+    yield aten._fft_c2r.default, f().cdouble(), [dim % 2], 0, 2 * N - 2
+    yield aten._fft_c2c.default, f().cdouble(), [dim % 2], 0, True
     yield aten.flip.default, f(), [dim]
     yield prims.rev.default, f(), [dim % 2]
     yield aten.topk.default, f(), 2, dim

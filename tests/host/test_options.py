@@ -167,7 +167,7 @@ def test_a_budget_is_read_as_typed_and_survives_being_passed_on(given, peak, sha
 @pytest.mark.parametrize("none", [None, "None", "none", "null"])
 def test_none_is_the_default_and_turns_no_plugin_on(none, monkeypatch):
     assert budget_of({"budget.peak": none}) is None
-    assert budget_of({"budget.peak": none, "enable": "budget"}).peak == "min"
+    assert budget_of({"budget.peak": none, "enable": "budget"}).share == 0  # the smallest plan
     assert read({f"acme.{name}": none for name in ("count", "mode", "names")}) == Options()
     assert host(dict.fromkeys(("disable", "verify", "inductor"), none)).options.disable == ()
     assert read({"acme.label": none}).label == (none or "")

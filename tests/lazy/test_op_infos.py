@@ -8,6 +8,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from support.lazy import is_lazy, lazy_linear
+from support.op_infos import op_infos
 
 # Their results are not defined, so two runs on a plain tensor differ too.
 UNINITIALISED = ("empty", "new_empty", "resize_", "resize_as_")
@@ -40,12 +41,9 @@ def is_exact(tensor):
 
 @pytest.mark.parametrize("samples", [1, pytest.param(1000, marks=pytest.mark.thorough)])
 def test_each_op_gives_the_values_and_gradients_of_a_plain_tensor(samples):
-    with torch.backends.__allow_nonbracketed_mutation():  # the import would lock torch's flags
-        from torch.testing._internal.common_methods_invocations import op_db
-
     wrong, tried, recorded = {}, 0, 0
     with torch.compiler.set_stance("force_eager"), warnings.catch_warnings(action="ignore"):
-        for op in op_db:
+        for op in op_infos():
             if torch.float32 not in op.supported_dtypes("cpu") or op.name.startswith(UNINITIALISED):
                 continue
             given = op.sample_inputs("cpu", torch.float32)

@@ -74,11 +74,12 @@ def test_a_prefetch_takes_only_the_room_that_a_budget_leaves(monkeypatch):
         compiled = torch.compile(layers, backend="fxgraft", options={"budget.peak": budget})
         torch.testing.assert_close(compiled(*inputs), result)
         assert peak_memory(lambda: compiled(*inputs)) <= budget
-        return max(count for _, count in in_flight(without_kernels(calls))), str(remarks)
+        [figures] = [remark.data for remark in remarks if remark.plugin == "overlap"]
+        return max(count for _, count in in_flight(without_kernels(calls))), figures
 
     assert run(4 * weight)[0] == 1
-    ahead, remarks = run(int(1.75 * weight))
-    assert ahead == 0 and "the room that the memory budget leaves" in remarks
+    ahead, figures = run(int(1.75 * weight))
+    assert ahead == 0 and figures["extra_bytes"] <= figures["max_extra_bytes"] < weight
 
 
 def test_measured_memory_stays_under_the_cap(monkeypatch):

@@ -34,7 +34,7 @@ def test_every_kind_of_parallelism_gives_eagers_gradients(tmp_path):
         assert applied(outcome, "overlap") == {"forward", "backward"}
 
     plans = [[r for r in each["remarks"] if r[0] == "budget"] for each in outcomes["budgeted"]]
-    assert plans[0] == plans[1] and any("planned this graph" in r[-1] for r in plans[0])
+    assert plans[0] == plans[1] and any("planned this" in r[-1] for r in plans[0])
 
     assert all(applied(outcome, "overlap") for outcome in outcomes["unlike_ranks"])
     first, second = (calls_in(outcome["code"]) for outcome in outcomes["unlike_ranks"])

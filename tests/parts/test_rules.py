@@ -4,10 +4,10 @@ import itertools
 
 import pytest
 import torch
-from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fxgraft.testing import Host, check_chunk_rule
+from support.op_infos import op_infos
 
 aten = torch.ops.aten
 FUNCTIONAL = """conv1d conv2d conv3d conv_transpose2d max_pool2d max_pool3d avg_pool2d avg_pool3d
@@ -32,7 +32,7 @@ class Calls(TorchDispatchMode):
 @pytest.mark.parametrize("name", NAMES)
 def test_the_parts_of_each_sample_join_to_the_whole(name):
     host, accepted = Host("chunking"), set()
-    for info in (info for info in op_db if info.name == name):
+    for info in (info for info in op_infos() if info.name == name):
         samples = [
             s for s in info.sample_inputs("cpu", torch.float64) if not s.kwargs.get("dropout_p")
         ]

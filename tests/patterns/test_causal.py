@@ -56,3 +56,14 @@ def test_a_mask_is_dropped_only_if_it_is_causal(name, dynamic):
         x = torch.randn(2, 3, length, 8)
         torch.testing.assert_close(compiled(x), attend(x))
     assert any("is causal" in remark.message for remark in host.remarks) == (name in CAUSAL)
+
+
+def test_only_a_graph_that_makes_a_mask_is_retraced(monkeypatch):
+    def attend(x, mask):
+        return F.scaled_dot_product_attention(x, x, x, mask) + F.scaled_dot_product_attention(
+            x, x, x, is_causal=True
+        )
+
+    monkeypatch.setattr("fxgraft.backend.retrace.run_pre_grad", None)
+    inputs = torch.randn(2, 3, 7, 8), CAUSAL["tril"](7)
+    torch.testing.assert_close(Host("patterns").compile(attend)(*inputs), attend(*inputs))

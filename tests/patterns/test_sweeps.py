@@ -8,6 +8,7 @@ import torch
 import fxgraft
 from fxgraft import Arg, CallFunction, PatternSet, Refuse
 from fxgraft.backend.assembly import StandardHost
+from fxgraft.host.instruments import Site
 from fxgraft.host.pipeline import Pipeline
 from fxgraft.inductor import matmuls
 from fxgraft.testing import Host, plugin
@@ -245,9 +246,8 @@ def test_a_lowering_that_fails_gives_way_to_the_ops_that_it_matched(
 
 def test_only_rules_for_pre_grad_cost_a_retrace():
     def retraces(*plugins):
-        return bool(
-            Pipeline(StandardHost({"only": ["patterns"], "plugins": plugins})).steps["pre_grad"]
-        )
+        pipeline = Pipeline(StandardHost({"only": ["patterns"], "plugins": plugins}))
+        return pipeline.wants(Site("pre_grad", "forward"), torch.fx.symbolic_trace(lambda x: x + 1))
 
     class Holder:
         def __init__(self, rules):

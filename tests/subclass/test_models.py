@@ -20,8 +20,8 @@ FORWARD = {"subclass forward"}
 BACKWARD = {"subclass unwrap", "subclass wrap"} if torch.__version__ >= "2.13" else {"torch"}
 
 
-def compiled(fn, inductor=(), **kwargs):
-    options = {"only": ["subclass"], "inductor": dict(inductor)}
+def compiled(fn, inductor=(), options=(), **kwargs):
+    options = {"only": ["subclass"], "inductor": dict(inductor)} | dict(options)
     return torch.compile(fn, backend="fxgraft", options=options, fullgraph=True, **kwargs)
 
 
@@ -73,7 +73,8 @@ def test_dtensor(check, mesh, dynamic):
         assert [g.placements for g in grads] == [g.placements for g in expected]
 
 
-def test_jagged_nested_tensor(ran):
+@pytest.mark.parametrize("options", [{}, {"budget.peak": "min"}], ids=["default", "budget"])
+def test_jagged_nested_tensor(ran, options):
     def layer(x, w):
         return torch.nn.functional.linear(x, w).sin()
 
@@ -83,7 +84,8 @@ def test_jagged_nested_tensor(ran):
         assert y.shape[:2] == dx.shape[:2] == x.shape[:2]
         return y.values(), y.offsets(), dx.values(), dw
 
-    fast, w = compiled(layer, dynamic=True), torch.randn(6, 4, requires_grad=True)
+    fast = compiled(layer, options=options, dynamic=True)
+    w = torch.randn(6, 4, requires_grad=True)
     for lengths in ([2, 3, 5], [4, 2, 3, 7, 2]):
         rows = [torch.randn(length, 4) for length in lengths]
         x = torch.nested.nested_tensor(rows, layout=torch.jagged, requires_grad=True)

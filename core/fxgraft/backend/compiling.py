@@ -125,7 +125,7 @@ class Compile:
 
     def run_pre_grad(self, inputs: Sequence[Any]) -> Precomputed | None:
         """Its seam is probed only now, since that imports what most compiles never need."""
-        if not self.pipeline.steps["pre_grad"]:
+        if not self.pipeline.wants(Site("pre_grad", "forward"), self.gm):
             return None
         if missing := seams.probe(["pre_grad"]):
             seams.warn_once(missing)

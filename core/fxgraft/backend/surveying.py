@@ -24,11 +24,12 @@ from fxgraft.graph import Timeline, guess_size
 from fxgraft.graph.editor import copy_graph
 from fxgraft.graph.source import first_source
 from fxgraft.graph.values import tensors_in
+from fxgraft.host.discovery import advised
 from fxgraft.inductor.meters import Watch, meter_of, unseen
 from fxgraft.inductor.saved_tensors import backward_node
 
 Run = Callable[[Compile, Sequence[Any], dict[str, Any]], Any]
-_SMALLEST = {"budget.peak": "min", "enable": ["lazy"], "reproducers": False, "verify": False}
+_SMALLEST = {"budget.peak": "min", "reproducers": False, "verify": False}
 _WORTH_IT = 1 << 18
 """A graph whose values are smaller than this, all together, is not planned."""
 
@@ -64,18 +65,19 @@ class Surveyor:
         outputs = self._gm.graph.output_node().all_input_nodes
         results = tensors_in([node.meta.get("example_value") for node in outputs])
         with not_explaining(), unseen():
-            host = StandardHost(_SMALLEST, source=survey.source)
+            host = StandardHost(_SMALLEST | {"enable": advised()}, source=survey.source)
             whole = Compile(host, self._gm, {})
             whole.is_dry, whole.is_cacheable = True, False
             run(whole, self._inputs, {})
+        applied = {remark.plugin for remark in host.journal.remarks if remark.status == "applied"}
+        survey.enabled = applied.intersection(advised())
         host.journal.withdraw(host.journal.remarks)
         survey.least = host.state.timelines
         if plan := host.state.plan:
             survey.seconds, survey.added_seconds = plan.step_seconds, plan.seconds
         if host.outputs.has_replaced:
-            width = max((x for x in results if x.dim()), key=lambda x: guess_size(x.numel())).shape[
-                -1
-            ]
+            largest = max((x for x in results if x.dim()), key=lambda x: guess_size(x.numel()))
+            width = largest.shape[-1]
             weights = (x for x in self._inputs if isinstance(x, torch.Tensor) and x.dim() == 2)
             survey.head_bytes = max((x.nbytes for x in weights if width in x.shape), default=0)
 

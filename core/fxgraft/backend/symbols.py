@@ -8,18 +8,26 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.convert_frame import compile_lock
-from torch._dynamo.source import LocalSource
+from torch._dynamo.source import AttrSource, LocalSource
 from torch._guards import TracingContext, tracing
 from torch._subclasses import FakeTensorMode
 from torch.fx import GraphModule
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
+from torch.fx.experimental.symbolic_shapes import (
+    DimDynamic,
+    ShapeEnv,
+    StatelessSymbolicContext,
+    SubclassSymbolicContext,
+)
 from torch.overrides import _get_current_function_mode_stack, _pop_mode_temporarily
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
 
+from fxgraft.errors import describe
 from fxgraft.graph import Mode, guess_size, size_key
 from fxgraft.graph.editor import copy_graph
 from fxgraft.graph.subgraphs import graph_modules
+from fxgraft.graph.values import plain_parts
 from fxgraft.inductor.meters import unseen
 
 T = TypeVar("T")
@@ -69,9 +77,18 @@ class Symbols:
 
 def _numbers(argument: Any) -> Sequence[Any]:
     if not isinstance(argument, torch.Tensor):
-        return [argument] if isinstance(argument, (int, torch.SymInt)) else []
+        return [argument] * (isinstance(argument, (int, torch.SymInt)) and not _is_ragged(argument))
     is_strided = argument.layout == torch.strided
-    return [*argument.shape, *argument.stride()] if is_strided else argument.shape
+    sizes = [*argument.shape, *argument.stride()] if is_strided else argument.shape
+    if not is_traceable_wrapper_subclass(argument):
+        return sizes
+    inner = (size for part in plain_parts(argument) for size in _numbers(part))
+    return [*(1 if _is_ragged(size) else size for size in sizes), *inner]
+
+
+def _is_ragged(size: Any) -> bool:
+    """Such a size of a jagged tensor stands for no number."""
+    return isinstance(size, torch.SymInt) and size.node.is_nested_int()
 
 
 def has_other_symbols(old: Arguments, new: Arguments) -> bool:
@@ -97,12 +114,19 @@ class Later:
         self._env, self.sizes = ShapeEnv(), Places(examples).of(args)
         self._fakes = FakeTensorMode(shape_env=self._env)
         self._mode, self._context = Mode.current(), contextvars.copy_context()
-        with _apart():
-            pairs = enumerate(zip(examples, args))
-            self.examples = [_example(self._fakes, f"t{i}", *pair) for i, pair in pairs]
+        self.examples: list[Any] = []
+        self._failure: str | None = None
+        try:
+            with _apart(), enable_python_dispatcher():
+                pairs = enumerate(zip(examples, args))
+                self.examples = [_example(self._fakes, f"t{i}", *pair) for i, pair in pairs]
+        except Exception as error:  # the call itself has a compile that serves it
+            self._failure = describe(error)
 
     def compile(self, work: Callable[[], T]) -> T:
         """With the call's modes and settings, also on autograd's thread."""
+        if self._failure:
+            raise ValueError(f"its arguments cannot be faked: {self._failure}")
 
         def run() -> T:
             with contextlib.ExitStack() as stack:
@@ -117,9 +141,18 @@ class Later:
     def guards(self) -> Callable[[Arguments], bool]:
         """Gives a test of whether all that the compiles so far have assumed holds for a call."""
         env, kinds = self._env, (torch.Tensor, torch.SymInt, int)
-        traced = [x if isinstance(x, kinds) else None for x in self.examples]
+        traced = [x if isinstance(x, kinds) else None for x in _unwrapped(self.examples)]
         code = env.produce_guards_expression(traced, ignore_static=False)  # type: ignore[arg-type]
-        return lambda args: not code or env.evaluate_guards_expression(code, args)
+        return lambda args: not code or env.evaluate_guards_expression(code, _unwrapped(args))
+
+
+def _unwrapped(args: Arguments) -> list[Any]:
+    """With each tensor subclass as its sizes and its plain tensors."""
+    return [
+        item
+        for x in args
+        for item in ([*x.shape, *plain_parts(x)] if is_traceable_wrapper_subclass(x) else [x])
+    ]
 
 
 @contextlib.contextmanager
@@ -141,9 +174,19 @@ def _example(mode: Any, name: str, old: Any, real: Any) -> Any:
         return env.create_symintnode(symbol, hint=real, source=source)
     if not isinstance(real, torch.Tensor):
         return real
-    varies = [not isinstance(size_key(size), int) for size in old.shape]
-    kinds = [DimDynamic.DUCK if is_symbolic else DimDynamic.STATIC for is_symbolic in varies]
     # A view's base would get symbols too, which no argument has.
     alone = real.detach().requires_grad_(real.requires_grad) if real._is_view() else real
-    context: Any = StatelessSymbolicContext(dynamic_sizes=kinds)
-    return mode.from_tensor(alone, source=source, symbolic_context=context)
+    return mode.from_tensor(alone, source=source, symbolic_context=_varying_like(old, source))
+
+
+def _varying_like(old: Any, source: Any) -> Any:
+    varies = [not isinstance(size_key(size), int) for size in old.shape]
+    kinds = [DimDynamic.DUCK if is_symbolic else DimDynamic.STATIC for is_symbolic in varies]
+    if not is_traceable_wrapper_subclass(old):
+        return StatelessSymbolicContext(dynamic_sizes=kinds)
+    inner = {
+        name: _varying_like(getattr(old, name), AttrSource(source, name))
+        for name in old.__tensor_flatten__()[0]
+        if isinstance(getattr(old, name), torch.Tensor)
+    }
+    return SubclassSymbolicContext(dynamic_sizes=kinds, tensor_source=source, inner_contexts=inner)

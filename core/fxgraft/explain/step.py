@@ -29,6 +29,8 @@ class Survey:
     added_seconds: float = 0.0
     head_bytes: int | None = None
     """Those of the head's weight, if the smallest plan makes its logits lazy."""
+    enabled: set[str] = field(default_factory=set)
+    """The optional plugins that the smallest plan has used."""
 
 
 @dataclass
@@ -149,15 +151,15 @@ def _advice(
     if smallest is None or (least := smallest.peak()) > 0.9 * now:
         return []
     slower = sum(s.added_seconds for s in surveys) / (sum(s.seconds for s in surveys) or math.inf)
-    lazy = {"enable": ["lazy"]} if any(s.head_bytes is not None for s in surveys) else {}
-
-    if lazy:  # then all that the smallest plan saves beyond that is what it recomputes
+    enabled = sorted({name for survey in surveys for name in survey.enabled})
+    if any(survey.head_bytes is not None for survey in surveys):
+        # All that the smallest plan saves beyond the logits is what it recomputes.
         now = min(now, least + max(1, _saved(present) - _saved(smallest)))
 
     def row(purpose: str, option: str, setting: str, peak: int) -> dict[str, Any]:
         return {
             "purpose": purpose,
-            "options": json.dumps({option: setting} | lazy),
+            "options": json.dumps({option: setting} | ({"enable": enabled} if enabled else {})),
             "bytes": before + peak,
             "step_bytes": peak,
             "time": 1 + slower * (now - peak) / (now - least),

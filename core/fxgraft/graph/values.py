@@ -69,6 +69,14 @@ def tensors_in(nested: Any) -> list[torch.Tensor]:
     return [leaf for leaf in leaves(nested) if isinstance(leaf, torch.Tensor)]
 
 
+def plain_parts(tensor: Any) -> list[torch.Tensor]:
+    """The tensor, or the plain ones inside it."""
+    if not hasattr(type(tensor), "__tensor_flatten__"):
+        return [tensor]
+    inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    return [part for item in inner if torch.is_tensor(item) for part in plain_parts(item)]
+
+
 def nodes_in(nested: Any) -> list[Node]:
     return [leaf for leaf in leaves(nested) if isinstance(leaf, Node)]
 

@@ -23,6 +23,8 @@ GROUP = "fxgraft"
 OPTIONAL_GROUP = "fxgraft.optional"
 WITH_HOOK = "fxgraft.with."
 """An optional plugin that is also in this group for a hook is on if a plugin answers that hook."""
+ADVISED_GROUP = "fxgraft.advised"
+"""The optional plugins that ``explain`` tries, and prescribes where they apply."""
 
 
 @dataclass(kw_only=True, eq=False)
@@ -82,6 +84,10 @@ def companions(hooks: Iterable[str]) -> set[str]:
     """The names of the optional plugins that go with these hooks."""
     points = importlib_metadata.entry_points()
     return {point.name for hook in hooks for point in points.select(group=WITH_HOOK + hook)}
+
+
+def advised() -> list[str]:
+    return sorted(importlib_metadata.entry_points(group=ADVISED_GROUP).names)
 
 
 def _installed(point: importlib_metadata.EntryPoint) -> Plugin:

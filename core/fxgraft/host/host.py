@@ -37,6 +37,7 @@ class Step(Ordered):
     stage: str = ""
     run: Callable[[Host, Site, GraphModule], bool]
     """Returns whether it changed the graph. It contains the failures of the plugins."""
+    wants: Callable[[GraphModule], bool] | None = None
 
 
 class Host(Asker):

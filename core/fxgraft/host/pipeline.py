@@ -9,8 +9,10 @@ from collections.abc import Sequence
 from torch.fx import GraphModule
 
 from fxgraft.answers import STAGES, Pass
+from fxgraft.errors import describe
 from fxgraft.graph.facts import PRECOMPUTE
 from fxgraft.host.asking import HostContext
+from fxgraft.host.containment import PLUGIN_FAULTS
 from fxgraft.host.discovery import Plugin
 from fxgraft.host.host import Host, Step
 from fxgraft.host.instruments import Site
@@ -34,6 +36,17 @@ class Pipeline:
             stage: _in_order([step for step in steps if step.stage == stage], PLACES.get(stage, ()))
             for stage in STAGES
         }
+
+    def wants(self, site: Site, gm: GraphModule) -> bool:
+        """Whether any step of the stage may have work in this graph."""
+        for step in self.steps[site.stage]:
+            try:
+                if step.wants is None or step.wants(gm):
+                    return True
+            except PLUGIN_FAULTS as error:
+                message = f"'wants' of pass {step.name!r} raised {describe(error)}"
+                self.host.fail(step.group, message, site, cause=error)
+        return False
 
     def run(self, site: Site, gm: GraphModule) -> bool:
         """Run one stage on ``gm``, and return whether it changed."""
@@ -82,4 +95,5 @@ def _step(plugin: Plugin, item: Pass) -> Step:
         group=plugin.name,
         stage=item.stage,
         run=run,
+        wants=item.wants,
     )

@@ -18,6 +18,8 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _python_dispatch
 from torch.utils import _pytree as pytree
 
+from fxgraft.graph.values import plain_parts
+
 inside_compile: ContextVar[bool] = ContextVar("fxgraft_inside_compile", default=False)
 """Whether real tensors are running under Inductor, which cannot start a second compile there."""
 
@@ -113,10 +115,7 @@ def captured_value(description: Any, captured: Sequence[Any]) -> Any:
 
 def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
     """The plain, dense tensors that hold a tensor's numbers."""
-    if _python_dispatch.is_traceable_wrapper_subclass(tensor):
-        parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
-        return [t for part in parts if torch.is_tensor(part) for t in inner_tensors(part)]
-    return [tensor if tensor.layout == torch.strided else tensor.to_dense()]
+    return [x if x.layout == torch.strided else x.to_dense() for x in plain_parts(tensor)]
 
 
 def is_subclass(value: Any) -> bool:

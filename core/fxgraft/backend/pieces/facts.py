@@ -9,24 +9,15 @@ from typing import Any
 import torch
 from torch._ops import HigherOrderOperator
 from torch.fx import GraphModule, Node
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from fxgraft.graph import is_call, size_key, written
 from fxgraft.graph.aliasing import storages
 from fxgraft.graph.sizes import SYMBOLIC
-from fxgraft.graph.values import leaves, tensors_in
+from fxgraft.graph.values import leaves, plain_parts, tensors_in
 
 
 def example(node: Node) -> Any:
     return node.meta.get("example_value")
-
-
-def plain_parts(tensor: Any) -> list[torch.Tensor]:
-    """The tensor, or the plain ones inside it."""
-    if not is_traceable_wrapper_subclass(tensor):
-        return [tensor]
-    inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
-    return [part for item in inner if torch.is_tensor(item) for part in plain_parts(item)]
 
 
 def symbols_in(value: Any) -> list[Any]:

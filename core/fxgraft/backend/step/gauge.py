@@ -39,6 +39,8 @@ class Gauge:
         self._watch: Watch | None = None
         self._laps: list[Lap] = []
         self._history = self._others = None
+        self._copied: dict[int, _Older] = {}
+        self._spared: dict[int, int] = {}
         if self._meter is None or not is_new:
             return
         saved = census.storages(census.saved_before(args), pool.device)
@@ -61,6 +63,15 @@ class Gauge:
     def lap(self) -> None:
         if self._watch:
             self._laps.append(self._watch.lap())
+
+    def note_copies(self, call: int, args: Sequence[Any]) -> None:
+        """This call keeps copies of its inputs, where another plan would keep those alive."""
+        made = (x for x in tensors_in(list(args)) if x.grad_fn is not None)
+        self._copied[call] = _Older(census.storages(made, self._pool.device))
+
+    def backward_begins(self, call: int) -> None:
+        if call in self._copied:
+            self._spared[call] = self._copied.pop(call).gone()
 
     def level(self) -> int | None:
         """At the last lap, above that at the first."""
@@ -87,6 +98,8 @@ class Gauge:
                 start -= (prints[call].held + prints[call].tangents) * (part == "backward")
                 # A call may take all that its timeline says, even if it has not this time.
                 more = max(start, (most if part == "after" else least) - base - held - own)
+                spans = ((*layout.spans[c], size) for c, size in self._spared.items())
+                more += sum(size for a, b, size in spans if a < index <= b)
             gradients += site.pool.gradient_bytes() * (part == "backward" and not site.accumulates)
             beside.append(more)
             levels.append(peak + before)

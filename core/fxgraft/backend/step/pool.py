@@ -13,8 +13,9 @@ import torch
 from fxgraft.answers import Budget
 from fxgraft.backend.step.variants import Footprint, Halves, Variant
 from fxgraft.backend.symbols import MOST_VARIANTS, Later, Numbers, Places
-from fxgraft.graph import Timeline
+from fxgraft.graph import Timeline, size_key
 from fxgraft.graph.lifetimes import Sizes
+from fxgraft.graph.values import plain_parts
 from fxgraft.host.plans import Plan, Room, together
 from fxgraft.inductor import learned_sizes
 from fxgraft.planner.wording import Words
@@ -104,8 +105,9 @@ class Pool:
         return bool(self._weights) and all(x.is_leaf and x.grad is not None for x in weights)
 
     def gradient_bytes(self) -> int:
-        weights = (self._examples[position] for position in self._weights)
-        return sum(x.nbytes for x in weights if isinstance(x.numel(), int))
+        weights = (x for position in self._weights for x in plain_parts(self._examples[position]))
+        sizes = (size_key(x.numel() * x.element_size()) for x in weights)
+        return sum(size for size in sizes if isinstance(size, int))
 
     def at(self, variant: Variant, sizes: Numbers) -> Sizes:
         return variant.symbols.among(self._places, sizes) | self._learned

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -23,6 +24,7 @@ from fxgraft.backend.step.gauge import Gauge
 from fxgraft.backend.step.pool import Choice, Pool
 from fxgraft.backend.step.prospects import parts_for
 from fxgraft.backend.step.records import Layout, Record, Site, Stretch
+from fxgraft.backend.step.variants import Footprint, Variant
 from fxgraft.backend.step.wishes import wishes
 from fxgraft.backend.symbols import Numbers
 from fxgraft.host.plans import Room
@@ -118,6 +120,8 @@ class Step:
         pinned = site.is_hooked and pool.pinned(sizes)
         choice = self._choose(site, sizes, args)
         self.calls.append(call := _Call(site, sizes, pinned or choice))
+        if call.choice[0].parts:
+            self._gauge.note_copies(index, args)
         first = torch.autograd._get_sequence_nr()
         outputs = pool.function(call.choice)(*args)
         if pool.learn(sizes) and self._records and index == 0:
@@ -144,6 +148,7 @@ class Step:
         if index < len(self.calls) and not (call := self.calls[index]).is_done:
             self._join_backward()
             call.is_done = True
+            self._gauge.backward_begins(index)
             self._begin(Stretch(index, "backward"))
 
     def _begin(self, stretch: Stretch) -> None:
@@ -186,12 +191,19 @@ class Step:
             and not any(v.is_least for v in pool.suited(sizes))
         ):
             pool.grow(Room(0, repeats), args)
-        room, allowed = Room(0, first.repeats), 0 if pool.budget.share else self._allowance.of(0, 0)
+        allowed = 0 if pool.budget.share else self._allowance.of(0, 0)
+        left = allowed - (self._gauge.level() or 0) if allowed else math.inf
+
+        def least() -> tuple[Variant, Footprint]:
+            [options] = pool.form(sizes, site.accumulates, False).options
+            return min(options, key=lambda o: (o[1].peak > left, o[1].peak + repeats * o[1].held))
+
         is_large = first.repeats <= 1 and pool.inductors(sizes).peak > allowed
-        if is_large and not pool.is_trifling and (parts := parts_for(pool, sizes, room)):
+        room = Room(0, first.repeats * is_large)
+        is_wanted = (is_large or least()[1].peak > left) and not pool.is_trifling
+        if is_wanted and (parts := parts_for(pool, sizes, room)):
             pool.grow(room._replace(parts=parts), args)
-        [options] = pool.form(sizes, site.accumulates, False).options
-        return (min(options, key=lambda o: o[1].peak + repeats * o[1].held)[0],)
+        return (least()[0],)
 
     def _holds(self, site: Site, sizes: Numbers) -> bool:
         """Whether the plan so far is good for this call."""
