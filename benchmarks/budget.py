@@ -50,6 +50,13 @@ def compiled(model: Any, batch: dict[str, Any], share: float = 1.0, **how: Any) 
     return step
 
 
+def checkpoint_layers(model: Any) -> None:
+    """With neither of the side effects for which Dynamo would leave the model uncompiled."""
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.disable_input_require_grads()
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+
+
 def budget(peak: str) -> dict[str, Any]:
     return {"backend": "fxgraft", "options": {"budget.peak": peak, "on_error": "raise"}}
 
@@ -59,9 +66,9 @@ def compare(name: str, rounds: int) -> None:
     steps = {"Inductor": compiled(model.train(), batch)}
     if name == "llama":
         checkpointed = copy.deepcopy(model)
-        checkpointed.gradient_checkpointing_enable()
+        checkpoint_layers(checkpointed)
         steps["activation_memory_budget=0.2"] = compiled(model, batch, 0.2)
-        steps["gradient_checkpointing_enable()"] = compiled(checkpointed, batch)
+        steps["gradient_checkpointing_enable()"] = compiled(checkpointed, batch, fullgraph=True)
         steps["fxgraft"] = compiled(model, batch, backend="fxgraft")
     for peak in ["520MiB", "330MiB", "200MiB", "140MiB"] if name == "llama" else ["40%"]:
         steps[f"budget {peak}"] = compiled(model, batch, **budget(peak))

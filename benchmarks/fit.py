@@ -18,6 +18,7 @@ from typing import Any
 import torch
 import transformers as hf
 
+from budget import checkpoint_layers
 from fxgraft.measure import MIB, best_times, peak_memory
 
 TOKENS = 1024
@@ -57,9 +58,9 @@ class Run:
     def __init__(self, model: Any, options: dict[str, Any] | None, loss_outside: bool) -> None:
         self.model, self._loss_outside = copy.deepcopy(model).train(), loss_outside
         if options is None:
-            self.model.gradient_checkpointing_enable()
+            checkpoint_layers(self.model)
         how = options and {"backend": "fxgraft", "options": {"enable": ["lazy"]} | options}
-        self._call = torch.compile(self.model, **(how or {}))
+        self._call = torch.compile(self.model, fullgraph=True, **(how or {}))
         self._ids = torch.randint(model.config.vocab_size, (1, TOKENS))
         self._optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-5, fused=True)
 
@@ -134,9 +135,9 @@ def longest(is_ours: bool) -> int:
     if is_ours:
         model.compile(backend="fxgraft", options={"budget.peak": "min", "enable": ["lazy"]})
     else:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
-        model.disable_input_require_grads()
-        model.compile()
+        checkpoint_layers(model)
+        torch._functorch.config.graphsafe_rng_functionalization = False  # it has no generators
+        model.compile(fullgraph=True)
 
     def peak(tokens: int) -> int:
         ids = torch.zeros(1, tokens, dtype=torch.int64)

@@ -79,6 +79,7 @@ def calls():
         yield op, f(), [i(1), i(1)]
     for op, base in itertools.product((aten.index_put, aten._unsafe_index_put), (f(), Zeros)):
         yield op.default, base, [None, i(1)], f(), True
+        yield op.default, base, [i(1) // 2], f(), True
         yield op.default, base, [None, i(1)[1:]], f(1)[1:], False
     for dim in (0, 1, -1):
         yield from calls_along(dim)
@@ -111,6 +112,7 @@ def calls_along(dim):
     yield aten._fft_r2c.default, f(), [dim % 2], 0, True
     yield aten._fft_c2r.default, f().cdouble(), [dim % 2], 0, 2 * N - 2
     yield aten._fft_c2c.default, f().cdouble(), [dim % 2], 0, True
+    yield aten.roll.default, f(), [1], [dim] * (dim >= 0)
     yield aten.flip.default, f(), [dim]
     yield prims.rev.default, f(), [dim % 2]
     yield aten.topk.default, f(), 2, dim

@@ -71,6 +71,21 @@ def test_images_in_inference_with_a_write_in_place():
     assert run.parts
 
 
+def test_edges_are_joined_by_scatters_and_labels_keep_their_weights():
+    def loss(model, x, targets, labels, weight):
+        messages = model[:-1](x)
+        vertices = torch.ones(50, WIDTH).scatter_add(
+            0, targets[:, None].expand(-1, WIDTH), messages
+        )
+        others = torch.zeros(50, WIDTH).index_put_((targets,), messages.sin(), accumulate=True)
+        classes = F.cross_entropy(messages, labels, weight, ignore_index=3)
+        return classes + model[-1](vertices + others).square().mean() / ROWS
+
+    run, labels = Run(mlp(), "40%", loss), torch.randint(WIDTH, (ROWS,))
+    inputs = torch.randn(ROWS, 3), torch.randint(50, (ROWS,)), labels, torch.rand(WIDTH)
+    assert run.check(*inputs) <= figures(run.remarks, "budget_bytes")[-1] and run.parts
+
+
 def test_other_sizes_take_the_same_parts_with_no_new_graph():
     run, counts = Run(mlp(nn.LayerNorm(WIDTH)), 5 * MIB, dynamic=True), torch._dynamo.utils.counters
     assert run.check(torch.randn(7003, 3)) <= 5 * MIB

@@ -12,8 +12,9 @@ from support.op_infos import op_infos
 aten = torch.ops.aten
 FUNCTIONAL = """conv1d conv2d conv3d conv_transpose2d max_pool2d max_pool3d avg_pool2d avg_pool3d
 adaptive_avg_pool2d adaptive_max_pool2d interpolate pad layer_norm
-instance_norm embedding glu scaled_dot_product_attention"""
-OTHERS = "fft.rfft2 fft.irfft2 fft.fft cumsum gather index_add index_select stack transpose t"
+instance_norm embedding glu grid_sample nll_loss unfold scaled_dot_product_attention"""
+OTHERS = """fft.rfft2 fft.irfft2 fft.fft cumsum gather index_add index_select stack transpose t
+baddbmm cdist scatter_add tril"""
 NAMES = [*(f"nn.functional.{name}" for name in FUNCTIONAL.split()), *OTHERS.split()]
 LEFT_OUT = (aten.view, aten._unsafe_view, aten.empty, aten.expand, aten.detach, aten.clone)
 

@@ -155,16 +155,17 @@ def _with_recomputation(first: dict[Node, Value]) -> list[Value]:
 
 
 def _read_apart(values: Sequence[Value]) -> set[Value]:
-    """The fused values that are needed on both sides of a library call."""
+    """The fused values that are needed on both sides of a library call, or of a row of scatters."""
     runs: dict[Value, set[int]] = {}
-    run = 0
+    run, is_in_a_row = 0, False
     for item in reversed(values):
         if item.is_fused or item.bases:
             runs[item] = {number for user in item.users for number in runs[user]}
-        else:
-            ends_run = not item.is_generated or item.kind is Kind.UPDATE
-            run += ends_run and bool(item.storages) and is_call(item.node)
-            runs[item] = {run}
+            continue
+        is_update = item.kind is Kind.UPDATE
+        if (is_update or not item.is_generated) and item.storages and is_call(item.node):
+            run, is_in_a_row = run + (not (is_update and is_in_a_row)), is_update
+        runs[item] = {run}
     return {item for item in values if len(runs[item]) > 1}
 
 

@@ -264,7 +264,8 @@ class Model:
         was_generated = False
         for slot, (index, (reads, makes)) in enumerate(zip(run.kernels, run.uses)):
             kernel = self.kernels[index]
-            if not (self._is_plan and kernel.is_generated and was_generated):
+            is_fused = kernel.is_generated and was_generated and slot != run.backward_starts
+            if not (self._is_plan and is_fused):
                 freed.update(dict.fromkeys(spent, slot - 1))
                 spent, touched = [], set()
             was_generated = kernel.is_generated and not kernel.is_update

@@ -45,6 +45,8 @@ def chunk_rule(node: Node, splits: Mapping[Node, int]) -> Split | Refuse | None:
     # max and min are pointwise with a second tensor, and reductions without.
     if is_pointwise(node) or node.target in (aten.max.other, aten.min.other):
         return pointwise(node, splits)
+    if summed := layer_rules.summed_scatter(node, splits):
+        return summed
     rule = RULES.get(packet(node)) or layer_rules.RULES.get(packet(node))
     return rule(node, splits) if rule else None
 
@@ -119,6 +121,12 @@ def along(*operands: str, dim_name: str = "dim") -> Rule:
         return Split(_results(node, dim), dict.fromkeys(inputs, dim))
 
     return rule
+
+
+def roll(node: Node, splits: Mapping[Node, int]) -> Split | Refuse:
+    """With no dimensions it rolls the flattened tensor."""
+    is_flat = not arguments(node)["dims"]
+    return _mixes_rows(node) if is_flat else along("self", dim_name="dims")(node, splits)
 
 
 def select(node: Node, splits: Mapping[Node, int]) -> Split | Refuse:
@@ -233,6 +241,7 @@ _FAMILIES: list[tuple[Rule, list[Any]]] = [
     (along("self"), aten_ops("slice split split_with_sizes cumsum cumprod logcumsumexp topk sort")),
     (along("self"), aten_ops("_softmax _log_softmax index_select")),
     (along("self", dim_name="dims"), [aten.flip]),
+    (roll, [aten.roll]),
     (along("a", dim_name="dims"), [prims.rev]),
     (along("self", "index", "src"), aten_ops("gather scatter scatter_add scatter_reduce")),
     (along("self", "src"), [aten.slice_scatter]),

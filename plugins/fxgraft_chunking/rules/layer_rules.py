@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from fxgraft import Refuse, Split
@@ -99,17 +100,63 @@ def embedding(node: Node, splits: Splits) -> Split | Refuse:
     return Split(dim) if is_apart else _refuse(node, "its table")  # type: ignore[arg-type]
 
 
+def _is_zero(node: Node) -> bool:
+    is_filled = packet(node) is aten.full and node.args[1] == 0
+    return is_filled or packet(node) in (aten.zeros, aten.zeros_like, aten.new_zeros)
+
+
+def summed_scatter(node: Node, splits: Splits) -> Split | None:
+    """For rows that are added to zeros, as a graph's edges are to its vertices."""
+    named = arguments(node)
+    if packet(node) is aten.scatter_add:
+        dim = named["dim"] % max(1, len(shape(node)))
+        rows = {named["index"]: dim, named["src"]: dim}
+    elif packet(node) is aten.index_put and named["accumulate"] and len(named["indices"]) == 1:
+        [index], values = named["indices"], named["values"]
+        if len(shape(index)) != 1 or len(shape(values)) != len(shape(node)):
+            return None
+        rows = {index: 0, values: 0} if value(index).dtype != torch.bool else {}
+    else:
+        return None
+    if not (splits.items() <= rows.items() and _is_zero(named["self"])) or named["self"] in rows:
+        return None
+    first, second = ([shape(source)[dim]] for source, dim in [*rows.items(), *rows.items()][:2])
+    return Split("sum", rows) if same_size(first, second) else None
+
+
 def index_add(node: Node, splits: Splits) -> Split | Refuse:
     """What the rows add to zeros can be added up. Along another dimension they stay rows."""
     named = arguments(node)
     base, source, dim = named["self"], named["source"], named["dim"] % max(1, len(shape(node)))
     if splits.items() <= (summed := {named["index"]: 0, source: dim}).items():
-        is_zero = packet(base) in (aten.zeros, aten.zeros_like, aten.new_zeros)
-        is_zero |= packet(base) is aten.full and base.args[1] == 0
-        return Split("sum", summed) if is_zero else _refuse(node, "what it adds to")
+        return Split("sum", summed) if _is_zero(base) else _refuse(node, "what it adds to")
     other = next(iter(splits.values()))
     is_apart = other != dim and splits.items() <= (alike := {base: other, source: other}).items()
     return Split(other, alike) if is_apart else _refuse(node, "the rows that it picks")
+
+
+def by_samples(*names: str) -> Callable[[Node, Splits], Split | Refuse]:
+    """An op whose first dimension is a batch, in each of these operands."""
+
+    def rule(node: Node, splits: Splits) -> Split | Refuse:
+        batched = {arguments(node)[name]: 0 for name in names}
+        sizes = ([len(shape(x)), *shape(x)[:1]] for x in batched)
+        is_alike = all(same_size(own, [len(shape(node)), shape(node)[0]]) for own in sizes)
+        is_apart = splits.items() <= batched.items() and is_alike and len(shape(node)) > 2
+        return Split(0, batched) if is_apart else _refuse(node, "each sample's entries")
+
+    return rule
+
+
+def likelihood(node: Node, splits: Splits) -> Split | Refuse:
+    """With no reduction, each label has its own loss."""
+    named, (source, dim) = arguments(node), next(iter(splits.items()))
+    dim -= source is named["self"] and dim > 0
+    rows = {named["target"]: dim, named["self"]: dim + (dim > 0)}
+    is_apart = splits.items() <= rows.items() and len(shape(named["self"])) > 1
+    if is_apart and not named["reduction"]:
+        return Split((dim, "sum"), rows)
+    return _refuse(node, "all labels" if is_apart else "the classes")
 
 
 def complex_view(node: Node, splits: Splits) -> Split | Refuse:
@@ -130,8 +177,12 @@ _KERNELS = "flash_attention_for_cpu flash_attention efficient_attention cudnn_at
 _FAMILIES: list[tuple[Any, list[Any]]] = [
     (convolution, [aten.convolution]),
     *((spatial(count), _of_rank(count)) for count in (1, 2, 3)),
-    (spatial(2), [aten.upsample_bicubic2d]),
-    (spatial(3), [aten.pixel_shuffle, aten.pixel_unshuffle]),
+    (spatial(2), aten_ops("upsample_bicubic2d tril triu")),
+    (by_samples("input", "grid"), [aten.grid_sampler_2d, aten.grid_sampler_3d]),
+    (by_samples("x1", "x2"), [aten._cdist_forward]),
+    (by_samples("self", "batch1", "batch2"), [aten.baddbmm]),
+    (likelihood, [aten.nll_loss_forward, aten.nll_loss2d_forward]),
+    (spatial(3), [aten.im2col, aten.pixel_shuffle, aten.pixel_unshuffle]),
     (layer_norm, [aten.native_layer_norm]),
     (
         batch_norm,

@@ -168,8 +168,11 @@ class Finder:
                 ),
                 default=0,
             )
-            if node in members:
-                stages.setdefault(level[node], {})[node] = members[node]
+        for node in (node for node in reversed(nodes) if node in members):
+            if _may_wait(node, members):
+                level[node] = min(level[user] for user in filter(_reads, node.users))
+        for node in (node for node in nodes if node in members):
+            stages.setdefault(level[node], {})[node] = members[node]
         found = (self._measured(Stretch(count, _trimmed(stage))) for stage in stages.values())
         return [
             s for s in found if s.parts > 1 and s.inside >= _WORTH_IT * s.crossing and s.gain > 0
@@ -214,6 +217,16 @@ def _reads(user: Node) -> bool:
     """A size can be had without its tensor, and a result that nothing takes need not be made."""
     is_unused = user.target is operator.getitem and not user.users
     return not (is_unused or isinstance(user.meta.get("val"), torch.SymInt))
+
+
+def _may_wait(node: Node, members: dict[Node, Member]) -> bool:
+    """Whether to run it in the stage that reads it, which then is handed no more bytes."""
+    readers, rows = [*filter(_reads, node.users)], members[node].result
+    if not (readers and is_tensor(node) and isinstance(rows, Rows)):
+        return False
+    sources = [source for source in node.all_input_nodes if source in members]
+    is_inner = all(user in members and members[user].inputs.get(node) == rows for user in readers)
+    return is_inner and all(map(is_tensor, sources)) and sum(map(nbytes, sources)) <= nbytes(node)
 
 
 def _is_integral(node: Node) -> bool:

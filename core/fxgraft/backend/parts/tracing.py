@@ -28,10 +28,11 @@ ORIGIN = "fxgraft_origin"
 VOCABULARY = 2048
 """A loss over this many classes or more is left whole, for a pass to chunk."""
 _KEPT = ("stack_trace", "nn_module_stack", "custom")
-_LOSSES = "mse_loss smooth_l1_loss huber_loss binary_cross_entropy_with_logits"
+_LOSSES = "mse_loss smooth_l1_loss huber_loss binary_cross_entropy_with_logits soft_margin_loss"
 _IN_PLACE = ("index_add_", "index_put_", "scatter_add_", "masked_fill_")
 _SPLITS = (aten.split, aten.split_with_sizes, aten.unsafe_split, aten.unsafe_split_with_sizes)
 _LARGEST_CONSTANT = 256
+_NO_REDUCTION, _MEAN = 0, 1
 
 
 class NoParts(Exception):
@@ -152,21 +153,29 @@ def _spell_out(node: Node, forward: GraphModule) -> None:
 def _decompositions() -> dict[Any, Any]:
     """Each takes out of an op what would keep it from running on some of the rows."""
     table = get_decompositions([getattr(aten, name) for name in _LOSSES.split()])
-    for op, decompose in get_decompositions(
-        [aten.nll_loss_forward, aten.nll_loss2d_forward]
-    ).items():
-        table[op] = lambda x, *rest, decompose=decompose: (
-            decompose(x, *rest)
-            if x.dim() > 1 and guess_size(x.shape[1]) < VOCABULARY
-            else NotImplemented
-        )
+    for op in (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default):
+        table[op] = partial(_nll, op)
+    for name in ("index_add", "scatter_add"):
+        table[getattr(aten, name).default] = partial(_added, getattr(aten, f"{name}_").default)
     for name, fill in (("zeros", 0), ("ones", 1)):
         table[getattr(aten, f"{name}_like").default] = partial(_full_like, fill=fill)
         table[getattr(aten, f"new_{name}").default] = partial(_new_full, fill=fill)
     table |= {aten.full_like.default: _full_like, aten.new_full.default: _new_full}
-    table |= {aten.mean.default: _mean, aten.mean.dim: _mean, aten.index_add.default: _index_add}
+    table |= {aten.mean.default: _mean, aten.mean.dim: _mean}
     table |= {aten.native_group_norm.default: _group_norm, aten.convolution.default: _convolution}
     return table | ({aten.native_dropout.default: _dropout} if config.fallback_random else {})
+
+
+def _nll(op: Any, x: Any, target: Any, weight: Any, reduction: int, ignored: int) -> Any:
+    """Each label's loss, and then their sum."""
+    if reduction == _NO_REDUCTION or x.dim() < 2 or guess_size(x.shape[1]) >= VOCABULARY:
+        return NotImplemented
+    wide, weights = torch.promote_types(x.dtype, torch.float32), target != ignored
+    if weight is not None:
+        weights = torch.where(weights, weight[torch.where(weights, target, 0).long()], 0)
+    loss = op(x, target, weight, _NO_REDUCTION, ignored)[0].sum(dtype=wide)
+    total = weights.sum(dtype=wide)
+    return (loss / total if reduction == _MEAN else loss).to(x.dtype), total.to(x.dtype)
 
 
 def _new_full(
@@ -189,9 +198,9 @@ def _mean(x: Any, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) 
     return (total / math.prod(x.shape[d] for d in dims)).to(dtype)
 
 
-def _index_add(base: Any, *rest: Any, **named: Any) -> Any:
+def _added(in_place: Any, base: Any, *rest: Any, **named: Any) -> Any:
     zeros = torch.zeros(base.shape, dtype=base.dtype, device=base.device)
-    return base + aten.index_add_.default(zeros, *rest, **named)
+    return base + in_place(zeros, *rest, **named)
 
 
 def _group_norm(

@@ -182,7 +182,7 @@ class Writer:
         for node, rows in waiting:
             if (node, rows) in anew or (node, rows) in slices:
                 continue
-            if (member := self._own_way(node, rows)) is not None:
+            if (member := self._own_way(node, rows, stretch)) is not None:
                 anew[node, rows] = member
                 waiting += _operands(node, member)
             elif rows is None:
@@ -239,12 +239,13 @@ class Writer:
                     ):
                         yield source
 
-    def _own_way(self, node: Node, rows: Rows | None) -> Member | None:
+    def _own_way(self, node: Node, rows: Rows | None, stretch: Stretch) -> Member | None:
         """How each part makes this operand for itself, if it should."""
         if not (is_tensor(node) and self._is_made_anew(node)) or node.target is operator.getitem:
             return None
-        if rows is None:
-            return Member(None, {})
+        if rows is None:  # each part might save its own copy of a mask's keys
+            is_shared = node in self._finder.free and nbytes(node) <= stretch.crossing
+            return None if is_shared else Member(None, {})
         ways = dict(self._finder.rules.making(node, rows))
         return ways.get(node) if node in self._finder.free else None
 
