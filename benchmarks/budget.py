@@ -20,7 +20,7 @@ from unittest import mock
 import torch
 from torch._functorch import config
 
-from fxgraft.backend.pieces import cutting
+from fxgraft.backend.pieces import cutting, fitting
 from fxgraft.backend.trials import Trials
 from fxgraft.measure import MIB, best_times, peak_memory
 from fxgraft.planner import chains
@@ -99,7 +99,7 @@ def planning(peak: str) -> None:
         torch._inductor.config.patch(fx_graph_cache=False),
         config.patch(enable_autograd_cache=False),
         mock.patch.object(Planning, "run", timed("planning", Planning.run)),
-        mock.patch.object(chains, "cheapest", timed("planning", chains.cheapest)),
+        mock.patch.object(fitting, "allot", timed("planning", fitting.allot)),
         mock.patch.object(chains, "joined", timed("planning", chains.joined)),
         mock.patch.object(cutting, "cut", timed("cutting", cutting.cut)),
         mock.patch.object(Trials, "ladder", timed("ladders, traced", Trials.ladder)),

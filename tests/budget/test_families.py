@@ -1,16 +1,14 @@
-"""Models that the planner was not tuned on: each fits its budget, or says truly what it needs."""
+"""Models that the planner was not tuned on: each fits its budget."""
 
 import pytest
 import torch
 
 from cases.families import FAMILIES
 from fxgraft.measure import peak_memory
-from support.budgets import assert_fits_or_says_what_it_needs, budgeted, measured
+from support.budgets import budgeted, figures, measured
 from support.losses import assert_same
 
 _QUICK = [("pinn_func", 60), ("moe_captured", 40)]
-_BEYOND = {"unet3d": 0.45}
-"""Its batch has two samples, and one of them needs that much."""
 CASES = [
     pytest.param(name, share, marks=[pytest.mark.thorough] * ((name, share) not in _QUICK))
     for name in FAMILIES
@@ -28,7 +26,7 @@ def dynamos_settings_restored():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("name", "share"), CASES)
-def test_a_family_fits_or_says_what_it_needs(name, share):
+def test_a_family_fits(name, share):
     module, loss = FAMILIES[name]()
     trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
 
@@ -46,5 +44,5 @@ def test_a_family_fits_or_says_what_it_needs(name, share):
     actual, remarks, peak = measured(lambda: step(compiled))
     print(f"{name} at {share}%: {peak / 2**20:.1f} MiB, Inductor {inductor / 2**20:.1f}")
     assert_same(actual, step(loss), 2e-3)
-    assert_fits_or_says_what_it_needs(peak, share / 100 * inductor, remarks)
-    assert peak <= inductor * max(share / 100, _BEYOND.get(name, 0))
+    assert not figures(remarks, "needed_bytes")
+    assert peak <= inductor * share / 100

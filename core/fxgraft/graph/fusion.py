@@ -120,16 +120,34 @@ def _store_broadcast_lookups(values: Sequence[Value]) -> None:
 
 def _store_what_holds_more(values: Sequence[Value]) -> None:
     """Fused into several readers, a residual stream would keep each of its terms alive."""
+    last: dict[Value, Value] = {}
+    """The last kernel that reads each, also through what is fused."""
+    place = {item: index for index, item in enumerate(values)}
+    for item in reversed(values):
+        kernel = last.get(item, item) if item.is_fused or item.bases else item
+        for source in item.inputs:
+            last[source] = max(last.get(source, kernel), kernel, key=place.__getitem__)
     holds: dict[Value, dict[Value, int]] = {}
     for item in values:
         own = {key: size for source in item.inputs for key, size in holds[source].items()}
         if item.bases:
             item.is_fused = any(base.is_fused for base in item.bases)
         elif item.is_fused and len(own) and len(_readers(item)) > 1:
-            item.is_fused = sum(own.values()) < _WORTH_STORING * nbytes(item.node)
+            most = _WORTH_STORING * nbytes(item.node)
+            if sum(own.values()) >= most:
+                anyway = _read_by(last[item], without=item)
+                item.is_fused = sum(own[source] for source in own if source not in anyway) < most
         if not (item.is_fused or item.bases):
             own = {item: nbytes(item.node)} if is_freed(item.node) else {}
         holds[item] = own
+
+
+def _read_by(kernel: Value, *, without: Value) -> Collection[Value]:
+    def inputs(item: Value) -> list[Value]:
+        is_inlined = item is kernel or item.is_fused or bool(item.bases)
+        return item.inputs if is_inlined and item is not without else []
+
+    return closure([kernel], inputs)
 
 
 def _with_recomputation(first: dict[Node, Value]) -> list[Value]:

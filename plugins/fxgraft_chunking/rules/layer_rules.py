@@ -101,7 +101,7 @@ def embedding(node: Node, splits: Splits) -> Split | Refuse:
 
 
 def _is_zero(node: Node) -> bool:
-    is_filled = packet(node) is aten.full and node.args[1] == 0
+    is_filled = packet(node) is aten.full and arguments(node)["fill_value"] == 0
     return is_filled or packet(node) in (aten.zeros, aten.zeros_like, aten.new_zeros)
 
 
