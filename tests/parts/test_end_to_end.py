@@ -135,6 +135,25 @@ def test_no_grad_detach_and_autocast_keep_their_meaning():
     assert run.parts
 
 
+def test_16_bit_gradients_are_added_up_in_fp32():
+    """All rows are equal, so a 16-bit sum over the parts would round the same way each time."""
+
+    def loss(x, scale):
+        return ((x * scale).cumsum(1).sin() * scale).cumsum(1).float().square().mean()
+
+    def error(fn):
+        (gradient,) = torch.autograd.grad(fn(x, scale), scale)
+        return (gradient - exact).norm() / exact.norm()
+
+    x = torch.full((1 << 15, 1), 0.01, dtype=torch.bfloat16)
+    scale = torch.rand(256, dtype=torch.bfloat16, requires_grad=True)
+    wide = scale.detach().double().requires_grad_()
+    (exact,) = torch.autograd.grad(loss(x[:1].double(), wide), wide)
+    with fxgraft.record() as report:
+        ours = error(budgeted(loss, "min"))
+    assert max(figures(report.remarks, "parts")) > 16 and ours < 1.5 * error(loss)
+
+
 def test_a_batch_of_one_is_split_along_its_queries_and_never_holds_its_mask():
     def loss(model, x, lengths):
         places = torch.arange(x.shape[2])

@@ -35,6 +35,8 @@ _KEPT = ("stack_trace", "nn_module_stack", "custom")
 _COPIED = 50
 _FEW_BYTES = 4096
 """Larger results are added up after each part."""
+_ROUNDINGS = 4
+"""With more parts, what they share is handed over in fp32, so that its gradients add up in that."""
 
 
 class Writer:
@@ -176,6 +178,7 @@ class Writer:
         self._whole |= {old: self._call(aten.clone.default, new) for old, new in originals.items()}
         anew: dict[tuple[Node, Any], Member] = {}
         slices: dict[tuple[Node, Any], list[Node]] = {}
+        widened: dict[Node, Node] = {}
         waiting = [
             pair for n, m in members.items() for pair in _operands(n, m) if pair[0] not in members
         ]
@@ -186,7 +189,9 @@ class Writer:
                 anew[node, rows] = member
                 waiting += _operands(node, member)
             elif rows is None:
-                self._get(node)
+                whole = self._get(node)
+                if parts > _ROUNDINGS and node not in widened and _has_a_narrow_gradient(whole):
+                    widened[node] = self._call(aten.to.dtype, whole, torch.float32)
             else:
                 slices[node, rows] = self._sliced(node, rows, total, counts)
         results: dict[Node, list[Node]] = {node: [] for node in stretch.outputs}
@@ -199,6 +204,8 @@ class Writer:
                     key = source, member.inputs.get(source)
                     if key not in local and key in anew:
                         local[key] = make(source, anew[key])
+                    elif key not in local and source in widened:
+                        local[key] = self._call(aten.to.dtype, widened[source], value(source).dtype)
                     return local[key] if key in local else self._get(source)
 
                 return self._copy(node, get, member.result, count)
@@ -291,6 +298,10 @@ class Writer:
             return whole
         dense = self._call(aten.contiguous.default, self._call(aten.permute.default, whole, order))
         return self._call(aten.permute.default, dense, [*map(order.index, range(len(order)))])
+
+
+def _has_a_narrow_gradient(node: Node) -> bool:
+    return torch.is_tensor(x := example(node)) and x.requires_grad and x.dtype.itemsize == 2
 
 
 def _operands(node: Node, member: Member) -> list[tuple[Node, Any]]:
