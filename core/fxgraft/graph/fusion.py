@@ -119,7 +119,11 @@ def _store_broadcast_lookups(values: Sequence[Value]) -> None:
 
 
 def _store_what_holds_more(values: Sequence[Value]) -> None:
-    """Fused into several readers, a residual stream would keep each of its terms alive."""
+    """Fused into several readers, a residual stream would keep each of its terms alive.
+
+    A mask is quickly made again, and so is what it selects. So what their last reader takes anyway
+    does not count against those.
+    """
     last: dict[Value, Value] = {}
     """The last kernel that reads each, also through what is fused."""
     place = {item: index for index, item in enumerate(values)}
@@ -133,10 +137,11 @@ def _store_what_holds_more(values: Sequence[Value]) -> None:
         if item.bases:
             item.is_fused = any(base.is_fused for base in item.bases)
         elif item.is_fused and len(own) and len(_readers(item)) > 1:
-            most = _WORTH_STORING * nbytes(item.node)
-            if sum(own.values()) >= most:
-                anyway = _read_by(last[item], without=item)
-                item.is_fused = sum(own[source] for source in own if source not in anyway) < most
+            operands = (x for each in (item, *item.inputs) for x in tensors(each.node))
+            is_quick = any(x.dtype == torch.bool for x in operands)
+            anyway = _read_by(last[item], without=item) if is_quick else ()
+            kept = sum(size for source, size in own.items() if source not in anyway)
+            item.is_fused = kept < _WORTH_STORING * nbytes(item.node)
         if not (item.is_fused or item.bases):
             own = {item: nbytes(item.node)} if is_freed(item.node) else {}
         holds[item] = own
