@@ -46,9 +46,7 @@ def main() -> None:
     plt.rcParams.update({"svg.hashsalt": "fxgraft", "svg.fonttype": "none", "font.size": 9})
     figure, (loss, model) = plt.subplots(2, figsize=(7, 5.2), layout="constrained")
     draw(loss, "Linear + cross-entropy", points("benchmarks.md"), (48, 2600))
-    draw(
-        model, "A Llama of 8 layers, under fxgraft's budget.peak", points("budget.md"), (115, 1000)
-    )
+    draw(model, "A Llama of 8 layers, under fxgraft's budget.peak", points("budget.md"), (95, 1000))
     model.set_xlabel("peak memory of a forward and backward, MiB (lower left is better)")
     figure.savefig(DOCS / "chart.svg", metadata={"Date": None, "Creator": None})
 
