@@ -36,6 +36,7 @@ from fxgraft.inductor.donation import allow_retaining, can_decide_at_each_call
 from fxgraft.inductor.gradients import guard_readers
 from fxgraft.inductor.kernels import compiling_with
 from fxgraft.inductor.observers import OBSERVE, assign_to_phases
+from fxgraft.inductor.row_buffers import refuse_shared_row_buffers
 
 if TYPE_CHECKING:
     from fxgraft.backend.precompute import Precomputed
@@ -161,6 +162,7 @@ class Compile:
     ) -> Any:
         """``also`` is a further part of the cache key."""
         host, trace = self.host, self.host.trace
+        refuse_shared_row_buffers()
         also += repr(self.handover)
         key = (key := self.cache_key()) and key + hashlib.sha256(also.encode()).hexdigest()
         self._ledger = Ledger(host, gm)
