@@ -9,7 +9,6 @@ from fxgraft.measure import peak_memory
 from support.budgets import budgeted, figures, measured
 
 _QUICK = [("pinn_func", 60), ("moe_captured", 40), ("detr_break", 40)]
-"""The last one's parts get a kernel whose rows Inductor would mix. See ``inductor.row_buffers``."""
 CASES = [
     pytest.param(name, share, marks=[pytest.mark.thorough] * ((name, share) not in _QUICK))
     for name in FAMILIES

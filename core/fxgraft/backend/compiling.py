@@ -36,7 +36,7 @@ from fxgraft.inductor.donation import allow_retaining, can_decide_at_each_call
 from fxgraft.inductor.gradients import guard_readers
 from fxgraft.inductor.kernels import compiling_with
 from fxgraft.inductor.observers import OBSERVE, assign_to_phases
-from fxgraft.inductor.row_buffers import refuse_shared_row_buffers
+from fxgraft.inductor.row_buffers import keep_rows_apart
 
 if TYPE_CHECKING:
     from fxgraft.backend.precompute import Precomputed
@@ -162,7 +162,6 @@ class Compile:
     ) -> Any:
         """``also`` is a further part of the cache key."""
         host, trace = self.host, self.host.trace
-        refuse_shared_row_buffers()
         also += repr(self.handover)
         key = (key := self.cache_key()) and key + hashlib.sha256(also.encode()).hexdigest()
         self._ledger = Ledger(host, gm)
@@ -285,6 +284,7 @@ class Compile:
             if self._phase == "forward" and not is_subgraph(gm):
                 descriptions.restore(graph, self._joint_outputs)
             self.pipeline.run(Site(stage, self._phase), gm)
+            keep_rows_apart(gm)
             guard_readers(graph, self.host.state.spared_outputs)
             if self._recorder and stage == "schedule" and not is_subgraph(gm):
                 if self.host.trace:

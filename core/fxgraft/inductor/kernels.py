@@ -21,6 +21,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from fxgraft.inductor.eager import inside_compile
+from fxgraft.inductor.row_buffers import keep_rows_apart
 from fxgraft.inductor.timing import fastest
 from fxgraft.inductor.write_order import writes_kept_in_order
 
@@ -153,6 +154,7 @@ def _trace_and_compile(
     def inner_compile(gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
         # A loaded graph runs without AOTAutograd's wrapper, so that must have nothing to do.
         is_complete = _signature(gm) == signature
+        keep_rows_apart(gm)
         graph = compile_fx_inner(gm, *args, **kwargs)
         if is_complete:
             entry.save(graph, rows)

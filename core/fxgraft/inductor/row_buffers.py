@@ -11,10 +11,19 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from torch.fx import GraphModule
+
+_MARK = "fxgraft_rows_apart"
+
+
+def keep_rows_apart(gm: GraphModule) -> None:
+    """In the code that Inductor is about to generate for this graph. Only such kernels change."""
+    gm.meta[_MARK] = True
+    _watch_fusions()
+
 
 @functools.cache
-def refuse_shared_row_buffers() -> None:
-    """For the whole process, since a backward compiles later. Only such kernels change."""
+def _watch_fusions() -> None:
     from torch._inductor.codegen import cpp
     from torch._inductor.virtualized import V
 
@@ -25,7 +34,8 @@ def refuse_shared_row_buffers() -> None:
     def can_fuse_soundly(node: Any, kernels: Sequence[Any], depth: int) -> bool:
         outer = (loop for kernel in kernels for loop in kernel.loop_nest.loops[:depth])
         has_row_buffers = getattr(V.local_buffer_context, "local_buffers", None)
-        if has_row_buffers and any(loop.steps != 1 for loop in outer):
+        is_ours = _MARK in vars(V.graph.module)["meta"]
+        if has_row_buffers and is_ours and any(loop.steps != 1 for loop in outer):
             return False
         return can_fuse(node, kernels, depth)
 
