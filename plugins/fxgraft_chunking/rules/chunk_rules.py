@@ -28,7 +28,7 @@ from fxgraft.graph import (
     written,
 )
 from fxgraft_chunking.rules import layer_rules
-from fxgraft_chunking.rules.families import aten, aten_ops, prims
+from fxgraft_chunking.rules.families import aten, aten_ops, in_each_result, prims
 
 Rule = Callable[[Node, Mapping[Node, int]], Split | Refuse]
 
@@ -45,8 +45,6 @@ def chunk_rule(node: Node, splits: Mapping[Node, int]) -> Split | Refuse | None:
     # max and min are pointwise with a second tensor, and reductions without.
     if is_pointwise(node) or node.target in (aten.max.other, aten.min.other):
         return pointwise(node, splits)
-    if summed := layer_rules.summed_scatter(node, splits):
-        return summed
     rule = RULES.get(packet(node)) or layer_rules.RULES.get(packet(node))
     return rule(node, splits) if rule else None
 
@@ -57,10 +55,6 @@ def _mixes_rows(node: Node) -> Refuse:
 
 def _rank(node: Node) -> int:
     return tensors(node)[0].ndim
-
-
-def _results(node: Node, dim: int) -> Any:
-    return dim if is_tensor(node) else (dim,) * len(value(node))
 
 
 def pointwise(node: Node, splits: Mapping[Node, int]) -> Split | Refuse:
@@ -77,7 +71,7 @@ def pointwise(node: Node, splits: Mapping[Node, int]) -> Split | Refuse:
     }
     if not all(same_size([shape(source)[d]], [size]) for source, d in splits.items()):
         return _mixes_rows(node)
-    return Split(_results(node, dim + _rank(node)), inputs)
+    return Split(in_each_result(node, dim + _rank(node)), inputs)
 
 
 def reduced_dims(node: Node) -> list[int]:
@@ -96,7 +90,7 @@ def reduction(join: Any = None) -> Rule:
         if dim in reduced:
             return Split(join) if join else _mixes_rows(node)
         kept = _rank(node) == _rank(node.all_input_nodes[0])
-        return Split(_results(node, dim if kept else dim - sum(d < dim for d in reduced)))
+        return Split(in_each_result(node, dim if kept else dim - sum(d < dim for d in reduced)))
 
     return rule
 
@@ -118,9 +112,14 @@ def along(*operands: str, dim_name: str = "dim") -> Rule:
         size = shape(next(iter(splits)))[dim]
         if not all(_rank(i) == rank and same_size([shape(i)[dim]], [size]) for i in inputs):
             return Refuse(f"the inputs of {node.target} differ in their number of rows")
-        return Split(_results(node, dim), dict.fromkeys(inputs, dim))
+        return Split(in_each_result(node, dim), dict.fromkeys(inputs, dim))
 
     return rule
+
+
+def or_summed(rule: Rule) -> Rule:
+    """For a scatter that adds."""
+    return lambda node, splits: layer_rules.summed_scatter(node, splits) or rule(node, splits)
 
 
 def roll(node: Node, splits: Mapping[Node, int]) -> Split | Refuse:
@@ -132,7 +131,9 @@ def roll(node: Node, splits: Mapping[Node, int]) -> Split | Refuse:
 def select(node: Node, splits: Mapping[Node, int]) -> Split | Refuse:
     [(source, dim)] = splits.items()
     dropped = arguments(node)["dim"] % _rank(source)
-    return _mixes_rows(node) if dim == dropped else Split(_results(node, dim - (dropped < dim)))
+    return (
+        _mixes_rows(node) if dim == dropped else Split(in_each_result(node, dim - (dropped < dim)))
+    )
 
 
 def permute(node: Node, splits: Mapping[Node, int]) -> Split:
@@ -243,7 +244,8 @@ _FAMILIES: list[tuple[Rule, list[Any]]] = [
     (along("self", dim_name="dims"), [aten.flip]),
     (roll, [aten.roll]),
     (along("a", dim_name="dims"), [prims.rev]),
-    (along("self", "index", "src"), aten_ops("gather scatter scatter_add scatter_reduce")),
+    (along("self", "index", "src"), aten_ops("gather scatter scatter_reduce")),
+    (or_summed(along("self", "index", "src")), [aten.scatter_add]),
     (along("self", "src"), [aten.slice_scatter]),
     (along("tensors"), [aten.cat]),
     (select, [aten.select, aten.unbind]),
@@ -256,7 +258,8 @@ _FAMILIES: list[tuple[Rule, list[Any]]] = [
     (pointwise, aten_ops("gelu_backward silu_backward softplus_backward leaky_relu hardswish elu")),
     (expand, [aten.expand]),
     (pad, [aten.constant_pad_nd]),
-    (index, aten_ops("index _unsafe_index index_put _unsafe_index_put")),
+    (index, aten_ops("index _unsafe_index _unsafe_index_put")),
+    (or_summed(index), [aten.index_put]),
     (matmul, [aten.mm, aten.addmm, aten.bmm]),
 ]
 RULES: dict[Any, Rule] = {op: rule for rule, ops in _FAMILIES for op in ops}

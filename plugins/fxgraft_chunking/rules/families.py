@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch.fx import Node
 
-from fxgraft.graph import Effect
+from fxgraft.graph import Effect, is_tensor, value
 from fxgraft.inductor.ops import fma
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -22,3 +23,8 @@ IMMOVABLE = ~(Effect.OPAQUE | Effect.ASSERTS)
 
 def aten_ops(names: str) -> list[Any]:
     return [getattr(aten, name) for name in names.split()]
+
+
+def in_each_result(node: Node, dim: int) -> Any:
+    """The ``output`` of a ``Split`` whose results all have the rows there."""
+    return dim if is_tensor(node) else (dim,) * len(value(node))

@@ -9,18 +9,15 @@ import torch
 from torch.fx import Node
 
 from fxgraft import Refuse, Split
-from fxgraft.graph import arguments, is_tensor, packet, same_size, shape, value
-from fxgraft_chunking.rules.families import aten, aten_ops
+from fxgraft.graph import arguments, packet, same_size, shape, value
+from fxgraft_chunking.rules.families import aten, aten_ops, in_each_result
+from fxgraft_chunking.rules.scale_rules import is_zero
 
 Splits = Mapping[Node, int]
 
 
 def _refuse(node: Node, what: str) -> Refuse:
     return Refuse(f"{node.target} works across {what}")
-
-
-def _each(node: Node, dim: int) -> Any:
-    return dim if is_tensor(node) else (dim,) * len(value(node))
 
 
 def _only(node: Node, splits: Splits, name: str) -> int | None:
@@ -51,8 +48,9 @@ def spatial(count: int) -> Callable[[Node, Splits], Split | Refuse]:
 
     def rule(node: Node, splits: Splits) -> Split | Refuse:
         dim, rank = _only(node, splits, "self"), len(shape(node.all_input_nodes[0]))
-        is_apart = dim is not None and dim < rank - count
-        return Split(_each(node, dim)) if is_apart else _refuse(node, "neighbouring pixels")  # type: ignore[arg-type]
+        if dim is None or dim >= rank - count:
+            return _refuse(node, "neighbouring pixels")
+        return Split(in_each_result(node, dim))
 
     return rule
 
@@ -60,7 +58,7 @@ def spatial(count: int) -> Callable[[Node, Splits], Split | Refuse]:
 def layer_norm(node: Node, splits: Splits) -> Split | Refuse:
     named, dim = arguments(node), _only(node, splits, "input")
     is_apart = dim is not None and dim < len(shape(named["input"])) - len(named["normalized_shape"])
-    return Split(_each(node, dim)) if is_apart else _refuse(node, "each row's features")  # type: ignore[arg-type]
+    return Split(in_each_result(node, dim)) if is_apart else _refuse(node, "each row's features")  # type: ignore[arg-type]
 
 
 def batch_norm(node: Node, splits: Splits) -> Split | Refuse:
@@ -90,7 +88,7 @@ def attention(node: Node, splits: Splits) -> Split | Refuse:
     if mask and not same_size([shape(mask)[dim]], [1]):
         inputs[mask] = dim
     is_sound = splits.items() <= inputs.items()
-    return Split(_each(node, dim), inputs) if is_sound else _refuse(node, "all keys")
+    return Split(in_each_result(node, dim), inputs) if is_sound else _refuse(node, "all keys")
 
 
 def embedding(node: Node, splits: Splits) -> Split | Refuse:
@@ -100,25 +98,20 @@ def embedding(node: Node, splits: Splits) -> Split | Refuse:
     return Split(dim) if is_apart else _refuse(node, "its table")  # type: ignore[arg-type]
 
 
-def _is_zero(node: Node) -> bool:
-    is_filled = packet(node) is aten.full and arguments(node)["fill_value"] == 0
-    return is_filled or packet(node) in (aten.zeros, aten.zeros_like, aten.new_zeros)
-
-
 def summed_scatter(node: Node, splits: Splits) -> Split | None:
     """For rows that are added to zeros, as a graph's edges are to its vertices."""
     named = arguments(node)
     if packet(node) is aten.scatter_add:
         dim = named["dim"] % max(1, len(shape(node)))
         rows = {named["index"]: dim, named["src"]: dim}
-    elif packet(node) is aten.index_put and named["accumulate"] and len(named["indices"]) == 1:
+    elif named["accumulate"] and len(named["indices"]) == 1:
         [index], values = named["indices"], named["values"]
         if len(shape(index)) != 1 or len(shape(values)) != len(shape(node)):
             return None
         rows = {index: 0, values: 0} if value(index).dtype != torch.bool else {}
     else:
         return None
-    if not (splits.items() <= rows.items() and _is_zero(named["self"])) or named["self"] in rows:
+    if not (splits.items() <= rows.items() and is_zero(named["self"])) or named["self"] in rows:
         return None
     first, second = ([shape(source)[dim]] for source, dim in [*rows.items(), *rows.items()][:2])
     return Split("sum", rows) if same_size(first, second) else None
@@ -129,7 +122,7 @@ def index_add(node: Node, splits: Splits) -> Split | Refuse:
     named = arguments(node)
     base, source, dim = named["self"], named["source"], named["dim"] % max(1, len(shape(node)))
     if splits.items() <= (summed := {named["index"]: 0, source: dim}).items():
-        return Split("sum", summed) if _is_zero(base) else _refuse(node, "what it adds to")
+        return Split("sum", summed) if is_zero(base) else _refuse(node, "what it adds to")
     other = next(iter(splits.values()))
     is_apart = other != dim and splits.items() <= (alike := {base: other, source: other}).items()
     return Split(other, alike) if is_apart else _refuse(node, "the rows that it picks")
