@@ -6,6 +6,7 @@ instead. If the backward reads it too, the backward computes it again.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Sequence
 from typing import Any, Literal
 
@@ -119,27 +120,31 @@ def _store_broadcast_lookups(values: Sequence[Value]) -> None:
 
 
 def _store_what_holds_more(values: Sequence[Value]) -> None:
-    """Fused into several readers, a residual stream would keep each of its terms alive.
+    """Fused into its readers, a residual stream or a running sum would keep each term alive.
 
     A mask is quickly made again, and so is what it selects. So what their last reader takes anyway
     does not count against those.
     """
-    last: dict[Value, Value] = {}
-    """The last kernel that reads each, also through what is fused."""
     place = {item: index for index, item in enumerate(values)}
-    for item in reversed(values):
-        kernel = last.get(item, item) if item.is_fused or item.bases else item
-        for source in item.inputs:
-            last[source] = max(last.get(source, kernel), kernel, key=place.__getitem__)
+    is_library = (not (v.is_generated or v.bases) and bool(v.storages) for v in values)
+    calls = dict(zip(values, itertools.accumulate(is_library)))
     holds: dict[Value, dict[Value, int]] = {}
+
+    def is_running_sum(item: Value, readers: Sequence[Value]) -> bool:
+        is_sum = all(each.node.target is torch.ops.aten.add.Tensor for each in (item, *readers))
+        return is_sum and any(calls[reader] > calls[item] for reader in readers)
+
     for item in values:
         own = {key: size for source in item.inputs for key, size in holds[source].items()}
+        readers = _readers(item) if item.is_fused and own else []
         if item.bases:
             item.is_fused = any(base.is_fused for base in item.bases)
-        elif item.is_fused and len(own) and len(_readers(item)) > 1:
+        elif len(readers) > 1 or is_running_sum(item, readers):
             operands = (x for each in (item, *item.inputs) for x in tensors(each.node))
-            is_quick = any(x.dtype == torch.bool for x in operands)
-            anyway = _read_by(last[item], without=item) if is_quick else ()
+            anyway: Collection[Value] = ()
+            if any(x.dtype == torch.bool for x in operands):
+                later = closure([item], lambda v: v.users if v.is_fused or v.bases else ())
+                anyway = _read_by(max(later, key=place.__getitem__), without=item)
             kept = sum(size for source, size in own.items() if source not in anyway)
             item.is_fused = kept < _WORTH_STORING * nbytes(item.node)
         if not (item.is_fused or item.bases):
