@@ -5,6 +5,8 @@ A caller may write those before the backward, as a teacher's weights are updated
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 from torch.fx import Node
 
@@ -12,13 +14,21 @@ from fxgraft.graph import exposed_input, is_view, is_weight, nbytes, reads_only_
 from fxgraft.inductor.copies import keep
 
 _CAST = torch.ops.prims.convert_element_type.default
-# A copy is small if it has this many bytes at most, or this share of the node's own.
+# A copy is small if it has this many bytes at most, or this share of its reader's.
 _FEW_BYTES = 4096
 _SHARE = 1 / 64
+_SHARE_OF_SEVERAL = 1 / 8
+"""Of what several readers make together, as the parts of some rows do. One copy serves them all."""
 
 
 def can_keep(node: Node) -> bool:
-    return all(nbytes(n) <= max(_FEW_BYTES, _SHARE * nbytes(node)) for n in _exposed(node))
+    return all(map(partial(_is_small, node), _exposed(node)))
+
+
+def _is_small(reader: Node, operand: Node) -> bool:
+    alike = [user for user in operand.users if user.target is reader.target]
+    together = _SHARE_OF_SEVERAL * sum(map(nbytes, alike)) * (len(alike) > 1)
+    return nbytes(operand) <= max(_FEW_BYTES, _SHARE * nbytes(reader), together)
 
 
 def read_copies(node: Node) -> None:
