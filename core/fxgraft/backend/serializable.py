@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import pickle
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +18,7 @@ class Serializable(SerializableCallable):
     """Saved functions name this class, so it must stay where it is."""
 
     def __init__(self, compiled: Callable[..., Any], state: State) -> None:
-        self._compiled, self._state = compiled, state
+        self._compiled, self._state = compiled, dataclasses.replace(state, timelines={})
         self._run = wrap(compiled, state)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
