@@ -56,3 +56,27 @@ def test_a_saved_loss_that_returns_its_logits_loads_with_no_import(script, site,
     script = LOSS.replace("w.T", f"w.T  # {uuid.uuid4()}") + script + "    print('as eager')"
     for mode in ("save", "load"):
         assert site.run(script, mode, str(tmp_path / "loss")).endswith("as eager\n")
+
+
+IN_PARTS = """
+    import sys, torch
+    from fxgraft.measure import peak_memory
+
+    def loss(x, w):
+        return (torch.nn.functional.gelu(x @ w.T) @ w).square().mean()
+
+    torch.manual_seed(0)
+    inputs = torch.randn(2048, 8), torch.randn(1024, 8, requires_grad=True)
+    options = {"budget.peak": "8MiB"}
+
+    def check(fn):
+        step = lambda fn: torch.autograd.grad(fn(*inputs), inputs[1])
+        torch.testing.assert_close(step(fn), step(loss), rtol=1e-3, atol=1e-3)
+        assert peak_memory(lambda: step(fn)) <= 8 << 20
+"""
+
+
+def test_a_saved_function_has_its_parts(site, tmp_path):
+    for mode in ("save", "load"):
+        script = IN_PARTS + AOT + "    print('it fits')"
+        assert site.run(script, mode, str(tmp_path / "loss")).endswith("it fits\n")

@@ -114,7 +114,7 @@ def test_a_budget_holds_for_all_the_pieces_together_as_the_batch_grows():
         assert_fits_or_says_what_it_needs(peak, budget, remarks)
         assert peak <= figures(remarks, "peak_bytes")[0] <= min(1.25 * peak, budget)
         cuts += counts(remarks)
-    assert cuts == [(7, 4), (7, 4)]
+    assert cuts == [(7, 4)] * 3  # the last has parts in its layers
 
 
 def test_thin_layers_are_planned_as_one_graph():

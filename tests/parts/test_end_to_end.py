@@ -1,58 +1,14 @@
 """Independent rows run a part at a time where nothing else meets the budget."""
 
-import copy
-
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import fxgraft
-from fxgraft.measure import MIB, peak_memory
+from fxgraft.measure import MIB
 from support.budgets import budgeted, figures
-from support.losses import assert_same
-
-ROWS, WIDTH = 6001, 128
-
-
-def mlp(*more):
-    """Its input is narrow, so nearly all of the peak is in values that have the rows."""
-    hidden = (nn.Linear(WIDTH, WIDTH), *more, nn.Tanh(), nn.Linear(WIDTH, WIDTH), nn.Tanh())
-    return nn.Sequential(nn.Linear(3, WIDTH), nn.Tanh(), *hidden, nn.Linear(WIDTH, 2))
-
-
-def squares(model, x):
-    return model(x).square().mean()
-
-
-class Run:
-    def __init__(self, model, peak, loss=squares, dynamic=None, **options):
-        self.eager, self.model, self.loss, self.remarks = model, copy.deepcopy(model), loss, []
-        own = lambda *inputs: loss(self.model, *inputs)  # noqa: E731
-        own.__code__ = own.__code__.replace()
-        self.call = budgeted(own, peak, dynamic, **options)
-
-    def step(self, model, call, inputs):
-        torch.manual_seed(1)
-        loss, trained = (
-            call(*inputs),
-            [x for x in (*model.parameters(), *inputs) if x.requires_grad],
-        )
-        gradients = torch.autograd.grad(-2.5 * loss, trained) if loss.requires_grad else ()
-        return loss, gradients, [buffer.clone() for buffer in model.buffers()]
-
-    def check(self, *inputs, tolerance=1e-4):
-        """Returns the measured peak, once the values are eager's."""
-        with fxgraft.record() as report:
-            actual = self.step(self.model, self.call, inputs)
-        self.remarks += report.remarks
-        expected = self.step(self.eager, lambda *x: self.loss(self.eager, *x), inputs)
-        assert_same(actual, expected, tolerance)
-        return peak_memory(lambda: self.step(self.model, self.call, inputs))
-
-    @property
-    def parts(self):
-        return figures(self.remarks, "parts")
+from support.parts import ROWS, WIDTH, Run, mlp
 
 
 @pytest.mark.gpu
@@ -63,7 +19,7 @@ def test_rows_that_do_not_divide_evenly_fit_with_the_inputs_gradient():
     assert run.parts and peak <= said <= min(budget, 1.1 * peak)
 
 
-def test_images_in_inference_with_a_write_in_place():
+def test_images_in_inference_with_a_write_in_place(either_way):
     conv = lambda i, o: nn.Conv2d(i, o, 3, padding=1)  # noqa: E731
     layers = conv(3, 32), nn.GroupNorm(4, 32), nn.ReLU(inplace=True), conv(32, 32), nn.MaxPool2d(4)
     run = Run(nn.Sequential(*layers).requires_grad_(False), "50%", lambda model, x: model(x))
@@ -86,7 +42,7 @@ def test_edges_are_joined_by_scatters_and_labels_keep_their_weights():
     assert run.check(*inputs) <= figures(run.remarks, "budget_bytes")[-1] and run.parts
 
 
-def test_other_sizes_take_the_same_parts_with_no_new_graph():
+def test_other_sizes_take_the_same_parts_with_no_new_graph(either_way):
     run, counts = Run(mlp(nn.LayerNorm(WIDTH)), 5 * MIB, dynamic=True), torch._dynamo.utils.counters
     assert run.check(torch.randn(7003, 3)) <= 5 * MIB
     before = counts["stats"]["unique_graphs"], len(run.parts)
@@ -108,7 +64,7 @@ def test_dropout_gives_eagers_values_with_fallback_random():
     assert run.parts
 
 
-def test_the_backward_sees_each_parts_own_draw():
+def test_the_backward_sees_each_parts_own_draw(either_way):
     """The result is linear in ``scale``, so it is its own gradient."""
     model, x, scale = mlp(), torch.ones(ROWS, 3), torch.ones((), requires_grad=True)
 
@@ -121,7 +77,7 @@ def test_the_backward_sees_each_parts_own_draw():
     torch.testing.assert_close(scale.grad, result.sum().detach(), rtol=1e-3, atol=1e-2)
 
 
-def test_no_grad_detach_and_autocast_keep_their_meaning():
+def test_no_grad_detach_and_autocast_keep_their_meaning(either_way):
     def loss(model, x):
         with torch.no_grad():
             scale = model[0](x).abs().mean(1, keepdim=True)
@@ -164,17 +120,7 @@ def test_a_batch_of_one_is_split_along_its_queries_and_never_holds_its_mask():
     assert run.check(torch.randn(1, 1, length, 8), torch.tensor([2000])) < 1.5 * length**2
 
 
-def test_a_graph_with_a_custom_backward_keeps_it():
-    class Reversed(torch.autograd.Function):
-        forward = staticmethod(lambda ctx, x: x.clone())
-        backward = staticmethod(lambda ctx, gradient: -gradient)
-
-    run = Run(mlp(), "5%", lambda model, x: squares(model[2:], Reversed.apply(model[:2](x))))
-    run.check(torch.randn(ROWS, 3))
-    assert not run.parts and any("not run in parts" in r.message for r in run.remarks)
-
-
-def test_a_warm_start_has_the_same_parts(graph_caches):
+def test_a_warm_start_has_the_same_parts(graph_caches, either_way):
     def remarks():
         torch.compiler.reset()
         run = Run(model, budget)

@@ -6,7 +6,7 @@ import copy
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch._functorch import config as functorch_config
@@ -14,27 +14,33 @@ from torch.fx import GraphModule
 
 from fxgraft.backend.callers import is_recompile, is_saving
 from fxgraft.backend.compiling import Compile
-from fxgraft.backend.pieces.cutting import SITE, Cutting, why_whole
-from fxgraft.backend.pieces.fitting import fit_pieces
-from fxgraft.backend.resizing import compile_later, examples_of
+from fxgraft.backend.pieces.cutting import SITE, Cutting
+from fxgraft.backend.pieces.fitting import Fitted, fit_pieces
+from fxgraft.backend.resizing import compile_later, contained, examples_of
 from fxgraft.backend.step import runtime
 from fxgraft.backend.step.guessing import Guess
-from fxgraft.backend.step.pool import Pool
-from fxgraft.backend.step.variants import Variant
+from fxgraft.backend.step.pool import Pool, gradient_bytes
+from fxgraft.backend.step.prospects import MOST_PARTS, is_deep_model, promises
+from fxgraft.backend.step.variants import Halves, Variant
 from fxgraft.backend.symbols import Later, Symbols
 from fxgraft.backend.trials import Trials
 from fxgraft.backend.wrapping import wrap
 from fxgraft.graph import Timeline, timeline
 from fxgraft.graph.editor import copy_graph
 from fxgraft.graph.lifetimes import Sizes
-from fxgraft.host.plans import Goal, Plan, Room
+from fxgraft.host.plans import Goal, Room
+from fxgraft.inductor.learned_sizes import is_learned
 from fxgraft.planner import wording
-from fxgraft.planner.judging import Limits, Trial, best_trial, first_goal
+from fxgraft.planner.judging import Limits, best_trial, first_goal
 from fxgraft.planner.wording import Words
 from fxgraft.report import Remark
 
+if TYPE_CHECKING:
+    from fxgraft.backend.parts.fitting import InParts
+
 _KEPT_REMARKS = 64
-_SECONDS_PER_CALL = 1e-4
+_SMALLER = 0.97
+GoalFor = Callable[[Limits], Goal]
 
 
 class Budgeting:
@@ -54,7 +60,7 @@ class Budgeting:
         """The compiled graph, bare and with all that it needs at run time."""
         gm, examples = self._compile.gm, examples_of(self._compile, inputs)
         guess = Guess(gm, inputs, examples, self.budget, self._host.outputs.has_replaced)
-        variant = self._variant(gm, inputs, Symbols(examples), inputs, guess.room)
+        variant = self._first(inputs, Symbols(examples), guess)
         compiled, step = variant.trial.kept.compiled, variant.trial.step
         if step is None:
             return compiled, variant.run
@@ -76,77 +82,93 @@ class Budgeting:
 
     def later(self, call: Later, room: Room, args: Sequence[Any] | None) -> Variant | None:
         def work(gm: GraphModule) -> Variant | None:
-            inputs = call.examples
+            symbols = Symbols(call.examples)
+            trials = self._trials(gm, call.examples, symbols, args)
+            goal_for = lambda own: first_goal(self._asked, own, room)  # noqa: E731
             if not room.parts:
-                variant = self._variant(gm, inputs, Symbols(inputs), args, lambda limits: room)
-            elif (found := self._in_parts(gm, inputs, room)) is None:
-                return None
+                variant = self._chosen(self._fit(trials, goal_for), symbols)
+            elif found := self._in_parts(trials, goal_for, room):
+                variant = self._chosen(found.fitted, symbols, found)
             else:
-                variant = found
+                return None
             variant.serves = call.guards()
             step = variant.trial.step
             return variant if step and step.is_recorded else None
 
         return compile_later(self._compile, call, self._settings, work)
 
-    def _in_parts(self, gm: GraphModule, inputs: Sequence[Any], room: Room) -> Variant | None:
-        from fxgraft.backend.parts.cutting import in_parts
+    def _first(self, inputs: Sequence[Any], symbols: Symbols, guess: Guess) -> Variant:
+        """A graph that will not be compiled again gets its parts at once."""
+        trials = self._trials(self._compile.gm, inputs, symbols, inputs)
+        goal_for = lambda own: first_goal(self._asked, own, guess.room(own))  # noqa: E731
+        fitted = self._fit(trials, goal_for)
+        step, goal, found = fitted.trial.step, fitted.trial.goal, None
+        learns = step is not None and any(map(is_learned, step.sizes))
+        is_last = step and fitted.limits.step and (learns or is_saving() or self._compile.is_dry)
+        for is_within in [True] * is_deep_model(fitted.trial) + [False] if is_last else ():
+            trial = fitted.trial
+            way = Room(goal.allowed, goal.repeats, parts=MOST_PARTS, is_within=is_within)
+            own = Halves(trial.state.timelines).footprint({}, False)
+            # With sizes that data decides, the figures are guesses.
+            is_promising = (
+                not found if learns else promises(way, trial, own, gradient_bytes(inputs))
+            )
+            if is_promising and not trial.fits(fitted.limits):
+                way = way._replace(below=trial.peak())
+                work = partial(self._in_parts, trials, goal_for, way, is_last=True)
+                if better := contained(self._host, "cannot run this graph in parts", work):
+                    fitted.abandon()
+                    fitted, found = better.fitted, better
+        return self._chosen(fitted, symbols, found)
 
-        host, layers, symbols = self._host, self._cutting, Symbols(inputs)
-        if why_whole(host, self._patches) or not host.implementers("propagate_chunk"):
-            return None
-        starts = [layers.facts.place[piece.nodes[0]] for piece in layers.pieces] if layers else []
-        cutting, self.obstacle = in_parts(host, gm, starts, room.parts, self._patches)
-        if cutting is None:
-            return None
-        sizes, gm = repr(symbols.hints), cutting.facts.gm
-        trials = Trials(self._compile, gm, inputs, self._patches, sizes, self._before, self._votes)
-        goal_for = lambda own: first_goal(self._asked, own, room)  # noqa: E731
-        if (fitted := fit_pieces(cutting, trials, self._asked, goal_for)) is None:
-            return None
-        trial, calls = fitted.trial, len(cutting.pieces)
-        if trial.peak() >= room.below:
-            fitted.abandon()
-            return None
-        trial.kept.reinstate()
-        plan = trial.state.plan or Plan([], 0, 0.0, 0, 0, False)
-        trial.state.plan = plan._replace(seconds=plan.seconds + calls * _SECONDS_PER_CALL)
-        host.state, host.goal = trial.state, trial.goal
-        parts = max(words.data["parts"] for words in cutting.words)
-        return Variant(trial.kept.compiled, trial, fitted.limits, symbols, parts=parts)
+    def _trials(
+        self, gm: GraphModule, inputs: Sequence[Any], symbols: Symbols, real: Sequence[Any] | None
+    ) -> Trials:
+        sizes, patches = repr(symbols.hints), self._patches
+        return Trials(self._compile, gm, inputs, patches, sizes, self._before, self._votes, real)
 
-    def _variant(
-        self,
-        gm: GraphModule,
-        inputs: Sequence[Any],
-        symbols: Symbols,
-        real: Sequence[Any] | None,
-        room_for: Callable[[Limits], Room],
-    ) -> Variant:
-        sizes = repr(symbols.hints)
-        trials = Trials(
-            self._compile, gm, inputs, self._patches, sizes, self._before, self._votes, real
-        )
-        trial, limits = self._fit(trials, lambda own: first_goal(self._asked, own, room_for(own)))
-        trial.kept.reinstate()
-        self._host.state, self._host.goal = trial.state, trial.goal
-        return Variant(wrap(trial.kept.compiled, trial.state), trial, limits, symbols)
+    def _in_parts(
+        self, trials: Trials, goal_for: GoalFor, room: Room, *, is_last: bool = False
+    ) -> InParts | None:
+        from fxgraft.backend.parts.fitting import Fitting
 
-    def _fit(self, trials: Trials, goal_for: Callable[[Limits], Goal]) -> tuple[Trial, Limits]:
+        if not self._host.implementers("propagate_chunk"):
+            return None
+        ways = Fitting(trials, self._cutting, self._asked, goal_for, room, not is_last)
+        found = ways.best()
+        self.obstacle = ways.obstacle or self.obstacle
+        if found and found.fitted.trial.peak() >= _SMALLER * room.below:
+            found.fitted.abandon()
+            return None
+        return found
+
+    def _fit(self, trials: Trials, goal_for: GoalFor) -> Fitted:
         """Each piece must save what it is handed, so the whole graph may have the smaller plan."""
         cut = self._cutting and fit_pieces(self._cutting, trials, self._asked, goal_for)
         if cut and cut.is_final:
-            return cut.trial, cut.limits
+            return cut
         limits = Limits(trials.of_inductor(self.budget.bytes))
         trial = best_trial(goal_for(limits), limits, trials.run)
         if cut and cut.trial.peak() <= trial.peak():
-            return cut.trial, limits
+            return dataclasses.replace(cut, limits=limits)
         if cut:
             cut.abandon()
         if self._cutting and limits.step:
             message = "the graph is not cut, since each piece would have to save its inputs"
             self._host.remark(self._cutting.plugin, "declined", message, SITE)
-        return trial, limits
+        return Fitted(trial, limits)
+
+    def _chosen(self, fitted: Fitted, symbols: Symbols, parts: InParts | None = None) -> Variant:
+        host, trial = self._host, fitted.trial
+        trial.kept.reinstate()
+        host.state, host.goal = trial.state, trial.goal
+        variant = Variant(wrap(trial.kept.compiled, trial.state), trial, fitted.limits, symbols)
+        if parts:
+            variant.parts = parts.parts
+            variant.is_within, variant.is_apart = parts.is_within, parts.is_apart
+            for status, message, source, data in parts.words:
+                host.remark(self._asked.plugin, status, message, SITE, source=source, data=data)
+        return variant
 
     def draft(self, variant: Variant, at: Sizes | None = None) -> None:
         """A remark on one plan, which stands until the step that it is part of has one."""

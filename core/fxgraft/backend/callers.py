@@ -47,6 +47,11 @@ def is_saving() -> bool:
     return functorch_config.bundled_autograd_cache or torch._dynamo.config.caching_precompile
 
 
+def is_rehearsal() -> bool:
+    """Whether this call has fake tensors, as the one has that DDP's splitter makes to compile."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 def has_other_ranks() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 

@@ -25,8 +25,8 @@ from fxgraft.graph.sizes import same_size
 from fxgraft.graph.values import leaves, summary, tensors_in
 from fxgraft.inductor.recording import Recording, Untraceable, Writer, record, signature
 
-_TORCH_MODULES = {"torch", "torch._tensor", "torch.functional", "torch.nn.functional", "_operator"}
-_TORCH_MODULES |= {f"torch._C._{name}" for name in ("nn", "linalg", "special", "fft")}
+TORCH_MODULES = {"torch", "torch._tensor", "torch.functional", "torch.nn.functional", "_operator"}
+TORCH_MODULES |= {f"torch._C._{name}" for name in ("nn", "linalg", "special", "fft")}
 CHANGE_METADATA = {"as_strided_", "detach_", "resize_", "resize_as_", "set_", "squeeze_", "t_"}
 CHANGE_METADATA |= {"swapaxes_", "swapdims_", "transpose_", "unsqueeze_"}
 _OURS = ("val", "tensor_meta", MODE, VERBATIM, MAY_WRITE)
@@ -116,7 +116,7 @@ class Expansion:
         with contextlib.suppress(Exception), faking(fake_mode), mode.entered():
             values = {source: blank(_example(source)) for source in inputs}
             args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-            recording = record(lambda: _call(node, args, kwargs))
+            recording = record(lambda: call(node, args, kwargs))
         if recording and not (recording.faithful and recording.calls):
             recording = None
         found = list(values.values()), recording
@@ -191,7 +191,8 @@ def _example(node: Any) -> Any:
     return node.meta.get("example_value") if isinstance(node, Node) else None
 
 
-def _call(node: Node, args: Any, kwargs: Any) -> Any:
+def call(node: Node, args: Any, kwargs: Any) -> Any:
+    """Makes the call of one of Dynamo's nodes."""
     target: Any = node.target
     if target == "contiguous":  # Python's binding skips the op when it has nothing to do
         return torch.ops.aten.contiguous.default(*args, **kwargs)
@@ -211,7 +212,7 @@ def _is_torch_call(node: Node) -> bool:
         return isinstance(_example(node.args[0]), torch.Tensor)
     if node.target is getattr:
         return node.args[1] in ("T", "mT")
-    return getattr(node.target, "__module__", None) in _TORCH_MODULES
+    return getattr(node.target, "__module__", None) in TORCH_MODULES
 
 
 def _same_kind(ours: Any, dynamos: Any) -> bool:

@@ -7,16 +7,16 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch
 from torch._functorch import config as functorch_config
 from torch.fx import GraphModule
 
-from fxgraft.backend.callers import is_saving
+from fxgraft.backend.callers import is_rehearsal, is_saving
 from fxgraft.backend.compiling import Compile
 from fxgraft.backend.symbols import MOST_VARIANTS, Later, Places, Symbols, with_examples
 from fxgraft.backend.wrapping import wrap
 from fxgraft.errors import describe
 from fxgraft.host.containment import is_fatal
+from fxgraft.host.host import Host
 from fxgraft.host.state import State
 from fxgraft.report import Remark
 
@@ -45,12 +45,17 @@ def compile_later(
         with functorch_config.patch(settings):  # type: ignore[attr-defined]
             return work(with_examples(whole.gm, call.examples))
 
+    return contained(host, "cannot compile this graph again", lambda: call.compile(run))
+
+
+def contained(host: Host, failure: str, work: Callable[[], Any]) -> Any:
+    """For a compile that another can stand in for. None after a remark, if it fails."""
     try:
-        return call.compile(run)
+        return work()
     except Exception as error:
         if is_fatal(error):
             raise
-        message = f"cannot compile this graph again: {describe(error).partition(chr(10))[0]}"
+        message = f"{failure}: {describe(error).partition(chr(10))[0]}"
         plugin = host.goal.plugin if host.goal else "fxgraft"
         host.journal.publish(Remark(plugin, "declined", message, host.source, stage="run"))
         return None
@@ -92,8 +97,8 @@ class Resizing:
         return _Variant(bare, wrap(bare, host.state), host.state, symbols)
 
     def _call(self, *args: Any) -> Any:
-        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
-            return self._variants[0].run(*args)  # DDP's splitter calls it once while it compiles
+        if is_rehearsal():
+            return self._variants[0].run(*args)
         if (run := self._chosen.get(sizes := self._places.of(args))) is None:
             if len(self._chosen) >= _REMEMBERED:
                 self._chosen.clear()

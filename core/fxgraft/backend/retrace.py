@@ -37,7 +37,7 @@ def run_pre_grad(
     if not steps:
         return False
     expansions: dict[GraphModule, Expansion] = {}
-    with _dynamos_fake_mode(gm):
+    with dynamos_fake_mode(gm):
         try:
             _expand(gm, Mode.current(), expansions, {})
         except Exception as error:
@@ -121,7 +121,7 @@ def _declare_tensors(gm: GraphModule) -> None:
 
 
 @contextlib.contextmanager
-def _dynamos_fake_mode(gm: GraphModule) -> Iterator[None]:
+def dynamos_fake_mode(gm: GraphModule) -> Iterator[None]:
     """Dynamo gives the backend a fresh fake mode, but its values belong to the one before."""
     context = torch._guards.TracingContext.try_get()
     if context is None:

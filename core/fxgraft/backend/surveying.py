@@ -14,6 +14,7 @@ from torch.fx import GraphModule
 
 from fxgraft.backend.assembly import StandardHost
 from fxgraft.backend.baseline import inductors_timelines
+from fxgraft.backend.callers import is_rehearsal
 from fxgraft.backend.compiling import Compile
 from fxgraft.backend.handover import Handover
 from fxgraft.backend.step.pool import device_of
@@ -82,8 +83,7 @@ class Surveyor:
             survey.head_bytes = max((x.nbytes for x in weights if width in x.shape), default=0)
 
     def _call(self, compiled: Callable[..., Any], survey: Survey, args: Sequence[Any]) -> Any:
-        is_fake = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
-        if is_fake or torch._C._current_graph_task_id() != -1:
+        if is_rehearsal() or torch._C._current_graph_task_id() != -1:
             return compiled(*args)
         session, trains = self._session, "backward" in survey.present()
         follower = session.follower

@@ -35,7 +35,7 @@ class Goal:
 
     def figure(self, peak: int, held: int) -> int:
         """What must stay within ``allowed``, for a plan with this peak that holds this much."""
-        return max(peak, held + self.beside) + self.repeats * held
+        return Room(0, self.repeats, self.beside).figure(peak, held)
 
 
 class Room(NamedTuple):
@@ -48,8 +48,18 @@ class Room(NamedTuple):
     """Whether to leave nothing spare for larger sizes."""
     parts: int = 0
     """If not 0, independent rows are to run in up to this many parts."""
+    is_within: bool = False
+    """Whether they are to be written out within each layer."""
     below: int = 0
     """What a plan in parts must get below to be kept."""
+
+    @property
+    def way(self) -> tuple[bool, bool]:
+        """Parts that are of no use to one of many calls may still serve a single call."""
+        return self.is_within, self.repeats > 1
+
+    def figure(self, peak: int, held: int) -> int:
+        return max(peak, held + self.beside) + self.repeats * held
 
 
 class Rung(NamedTuple):

@@ -17,6 +17,8 @@ from fxgraft.graph import closure
 from fxgraft.graph.memory import Choice, Model, Run
 from fxgraft.graph.values import is_scalar
 
+IN_A_PART = "fxgraft_in_a_part"
+"""Annotates the ops of an unrolled part. Recomputing one alone would not lower the peak."""
 _RUNG = 0.03
 """The least share by which a plan is smaller than the one before. The model's error varies less."""
 _FINE_UP_TO = 1500
@@ -91,9 +93,11 @@ class Search:
         return run
 
     def ladder(self) -> Iterator[Run]:
-        """Offers that cost nothing are in every plan."""
+        """Offers that cost nothing are in every plan, and so is the recomputation of parts."""
         free = [Move(("free", 0), 0, 0, edit=offer) for offer in self._edits if not offer.seconds]
-        rung = lowest = self.model.run(self._with(Choice(self.model.given), free))
+        nodes = {kernel: self.model.kernels[kernel].node for kernel in self._seconds}
+        parts = {k for k, node in nodes.items() if IN_A_PART in (node.meta.get("custom") or ())}
+        rung = lowest = self.model.run(self._with(Choice(self.model.given | parts), free))
         yield rung
         starts: Iterator[tuple[Run, set[int]]] = iter([(lowest, set())])
         for _ in range(_MOST_STARTS):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sympy
@@ -13,11 +13,11 @@ import torch
 from torch.fx import Node
 
 from fxgraft.answers import Refuse, Split
-from fxgraft.graph import is_tensor, packet, shape, size_key, value
+from fxgraft.graph import Effect, effect_of, is_tensor, packet, shape, size_key, unpacked, value
 
 aten = torch.ops.aten
 RESHAPES = (aten.view, aten._unsafe_view, aten.reshape, aten.squeeze, aten.unsqueeze)
-FILLS = (aten.zeros, aten.ones, aten.full)
+FILLS = (aten.zeros, aten.ones, aten.full, aten.empty)
 _DRAWS = (aten.native_dropout, aten.rand_like, aten.randn_like)
 Ask = Callable[[Node, Mapping[Node, int]], Split | Refuse | None]
 
@@ -79,7 +79,7 @@ class Rules:
 
     def following(self, node: Node, source: Node, rows: Any) -> Member | None:
         """How ``node`` runs, given where this input has its rows."""
-        if node.target is operator.getitem:
+        if unpacked(node):
             own = rows[node.args[1]]
             return Member(own, {source: rows}) if own and is_tensor(node) else None
         if packet(node) in RESHAPES and node.target is not aten.view.dtype:
@@ -110,7 +110,7 @@ class Rules:
     def making(self, node: Node, rows: Rows) -> Iterator[tuple[Node, Member]]:
         """How to compute just a part of this value: nothing, the node, or an op and its getitem."""
         source = next(iter(node.all_input_nodes), None)
-        if node.target is operator.getitem and source is not None:
+        if unpacked(node) and source is not None:
             for found in self._ways(source, sizes_of(node)[rows.dim], rows):
                 if found.result[node.args[1]] == rows:  # type: ignore[index]
                     yield from ((source, found), (node, Member(rows, {source: found.result})))  # type: ignore[dict-item]
@@ -124,6 +124,40 @@ class Rules:
             ways = self._ways(node, sizes_of(node)[rows.dim], rows)
             if way := next((way for way in ways if way.result == rows), None):
                 yield node, way
+
+    def effect_of(self, node: Node) -> Effect:
+        return effect_of(node)
+
+    def flood(
+        self, seed: Node, rows: Rows, may_join: Callable[[Node], bool], ends: Container[Node] = ()
+    ) -> dict[Node, Member]:
+        """All ops that can run on these rows, from the seed on in both directions."""
+        members: dict[Node, Member] = {}
+        waiting, visited = deque([(seed, rows)]), set[Any]()
+
+        def is_open(node: Node) -> bool:
+            return node not in members and may_join(node)
+
+        def add(node: Node, member: Member) -> None:
+            members[node] = member
+            waiting.extend([(node, member.result)] * (member.result is not None))  # type: ignore[list-item]
+            waiting.extend(
+                (source, own) for source, own in member.inputs.items() if is_tensor(source)
+            )
+
+        while waiting:
+            if (item := waiting.popleft()) in visited or item[0] in ends:
+                continue
+            visited.add(item)
+            node, rows = item
+            if is_open(node) and all(is_open(n) for n, _ in self.making(node, rows)):
+                for pair in self.making(node, rows):
+                    add(*pair)
+            if node not in members or members[node].result == rows:
+                for user in filter(is_open, node.users):
+                    if member := self.following(user, node, rows):
+                        add(user, member)
+        return members
 
     def _ways(self, node: Node, size: Any, rows: Rows) -> Iterator[Member]:
         for source in filter(is_tensor, node.all_input_nodes):

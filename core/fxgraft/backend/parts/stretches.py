@@ -4,34 +4,40 @@ from __future__ import annotations
 
 import bisect
 import operator
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
+from fxgraft.backend.parts.aliases import WHOLE, base_of, root_of
+from fxgraft.backend.parts.decompositions import VOCABULARY
 from fxgraft.backend.parts.rows import FILLS, Member, Rows, Rules
-from fxgraft.backend.parts.tracing import ORIGIN, VOCABULARY, base_of
+from fxgraft.backend.parts.tracing import CAPTURED, ORIGIN
 from fxgraft.graph import (
     Effect,
     closure,
-    effect_of,
     flops,
     guess_size,
     is_call,
     is_tensor,
+    learns_a_size,
     nbytes,
+    numel,
     packet,
     shape,
+    size_hint,
     tensors,
+    unpacked,
     written,
 )
+from fxgraft.graph.facts import has_learned_size
 
 aten = torch.ops.aten
 _LEAST_PART = 4 << 20
-"""Of all the values that a part computes. Smaller ones cost more time than they save memory."""
+"""Of all the values that a part computes. Smaller ones cost more time than they save memory,
+so only a small budget gets them."""
 _WORTH_IT = 3
 """A stretch must compute this many times the bytes that enter and leave it."""
 _SEEDS = 4
@@ -49,16 +55,25 @@ class Stretch:
     crossing: int = 0
     parts: int = 1
     outputs: list[Node] = field(default_factory=list)
+    is_wide: bool = False
+    """Whether one of its values is far larger than any that enters or leaves, as in an MLP."""
 
     @property
     def gain(self) -> float:
         return self.inside * (1 - 1 / self.parts) - 2 * self.crossing
 
 
+Limit = Callable[[Stretch], int]
+"""The most parts that a stretch may have."""
+
+
 class Finder:
-    def __init__(self, graph: Graph, rules: Rules, layer_starts: Sequence[int], most: int) -> None:
-        """``layer_starts`` are places in the captured graph. ``most`` limits the parts."""
+    def __init__(
+        self, graph: Graph, rules: Rules, layer_starts: Sequence[int], most: Limit, room: int
+    ) -> None:
+        """``layer_starts`` are places in the captured graph. ``room`` may be 0 for unknown."""
         self.rules, self._most = rules, most
+        self._least = min(_LEAST_PART, max(_LEAST_PART // 8, room // 4 or _LEAST_PART))
         self.nodes = [node for node in graph.nodes if is_call(node) and tensors(node)]
         starts = layer_starts if len(self.nodes) > _LARGEST_UNCUT else ()
         self.window: dict[Node, tuple[int, int]] = {}
@@ -68,17 +83,22 @@ class Finder:
         self.of_inputs: set[Node] = set()
         """The views and casts of inputs, which a part makes too. So gradients add up in fp32."""
         self.fixed = fixed = _fixed(graph)
-        barriers = 0
-        for node in self.nodes:
-            effect = effect_of(node) & ~Effect.OPAQUE
+        barriers = origin = 0
+        for node in filter(is_call, graph.nodes):
+            effect = rules.effect_of(node) & ~(Effect.OPAQUE | Effect.ASSERTS)
             effect &= ~Effect.RANDOM if rules.may_draw else effect
-            is_barrier = bool(effect) and not _draws_a_mask(node)
-            barriers += is_barrier
-            self.window[node] = bisect.bisect_right(starts, node.meta.get(ORIGIN, 0)), barriers
-            fixed.update([node] * bool(effect))
+            barriers += (bool(effect) and not _draws_a_mask(node)) or learns_a_size(node)
+            if not tensors(node):
+                continue
+            origin = node.meta.get(ORIGIN, origin)
+            self.window[node] = bisect.bisect_right(starts, origin), barriers
+            fixed.update([node] * (bool(effect) or learns_a_size(node)))
             sources = [n for n in node.all_input_nodes if tensors(n)]
+            if not fixed.isdisjoint(sources):  # made later, it might see another value
+                continue
             is_plain = all(n in self.free or (not is_call(n) and _is_integral(n)) for n in sources)
-            if is_plain and node not in fixed and not (effect_of(node) or flops(node)):
+            is_cheap = not (CAPTURED in node.meta or rules.effect_of(node) or flops(node))
+            if is_plain and is_cheap and node not in fixed:
                 self.free.add(node)
             elif (
                 (base_of(node) or packet(node) is aten._to_copy)
@@ -104,7 +124,7 @@ class Finder:
         for seed in sorted(open_, key=lambda node: -weights[node]):
             for dim in range(len(shape(seed))) if _SEEDS * weights[seed] >= largest else ():
                 if guess_size(shape(seed)[dim]) > 1 and (seed, Rows(dim)) not in seen:
-                    members = self._flood(seed, Rows(dim))
+                    members = self.rules.flood(seed, Rows(dim), self._beside(seed), self.free)
                     seen |= {(node, member.result) for node, member in members.items()}
                     reach = (sum(map(nbytes, members)), members)
                     self._widest = max(self._widest, reach, key=lambda pair: pair[0])
@@ -122,34 +142,8 @@ class Finder:
         masks = (source for source in maker.all_input_nodes if source in self.free)
         return max([0 if base_of(node) else nbytes(node), *map(_stored_bytes, masks)])
 
-    def _flood(self, seed: Node, rows: Rows) -> dict[Node, Member]:
-        """All ops that can run on these rows, from the seed on in both directions."""
-        members: dict[Node, Member] = {}
-        window, waiting, visited = self.window[seed], deque([(seed, rows)]), set[Any]()
-
-        def is_open(node: Node) -> bool:
-            return self.window.get(node) == window and not (node in self._taken or node in members)
-
-        def add(node: Node, member: Member) -> None:
-            members[node] = member
-            waiting.extend([(node, member.result)] * (member.result is not None))  # type: ignore[list-item]
-            waiting.extend(
-                (source, own) for source, own in member.inputs.items() if is_tensor(source)
-            )
-
-        while waiting:
-            if (item := waiting.popleft()) in visited or item[0] in self.free:
-                continue
-            visited.add(item)
-            node, rows = item
-            if is_open(node) and all(is_open(n) for n, _ in self.rules.making(node, rows)):
-                for pair in self.rules.making(node, rows):
-                    add(*pair)
-            if node not in members or members[node].result == rows:
-                for user in filter(is_open, node.users):
-                    if member := self.rules.following(user, node, rows):
-                        add(user, member)
-        return members
+    def _beside(self, seed: Node) -> Callable[[Node], bool]:
+        return lambda node: self.window.get(node) == self.window[seed] and node not in self._taken
 
     def _stages(
         self, members: dict[Node, Member], count: Any, nodes: Sequence[Node]
@@ -185,18 +179,26 @@ class Finder:
             s: s in m.inputs for n, m in members.items() for s in n.all_input_nodes if tensors(s)
         }
         outside = [source for source in read if source not in members]
-        masks = {_root(source) for source in outside if source in self.free and read[source]}
+        masks = {root_of(source) for source in outside if source in self.free and read[source]}
         made = [
             node for node in members if not base_of(node) and node.target is not operator.getitem
         ]
         stretch.inside = sum(map(nbytes, (*made, *masks))) - sum(map(nbytes, stretch.outputs))
-        handed = {_root(n) for n in outside if n not in self.free and n not in self.of_inputs}
-        stretch.crossing = sum(map(nbytes, (*filter(is_call, handed), *stretch.outputs)))
+        handed = {root_of(n) for n in outside if n not in self.free and n not in self.of_inputs}
+        crossing = [*filter(is_call, handed), *stretch.outputs]
+        if size_hint(stretch.count) is None:  # the rows may be so many that nothing else counts
+            crossing = [*filter(has_learned_size, crossing)]
+        stretch.crossing = sum(map(nbytes, crossing))
+        ends = (*(n for n in outside if read[n] and n not in self.free), *stretch.outputs)
+        widest = max(map(numel, (*made, *masks)), default=0)
+        stretch.is_wide = all(2 * numel(root_of(node)) <= widest for node in ends)
         rows = guess_size(stretch.count) // (1 if isinstance(stretch.count, int) else 2)
-        wanted = -(-stretch.inside // max(_LEAST_PART, 2 * stretch.crossing))
+        wanted = -(-stretch.inside // max(self._least, 2 * stretch.crossing))
         largest = max(map(nbytes, (*made, *masks)), default=0)  # a mask grows with the square
-        wanted = max(wanted, largest // max(_LEAST_PART, stretch.crossing // 2))
-        parts = min(rows, self._most, max(2, wanted)) if stretch.inside >= _LEAST_PART // 2 else 1
+        wanted = max(wanted, largest // max(self._least, stretch.crossing // 2))
+        parts = min(rows, self._most(stretch))
+        if size_hint(stretch.count) is not None:  # else there may be any number of rows
+            parts = min(parts, max(2, wanted)) if stretch.inside >= self._least // 2 else 1
         even = (n for n in range(parts, 3 * parts // 2 + 1) if guess_size(stretch.count) % n == 0)
         stretch.parts = next(even, parts) if isinstance(stretch.count, int) and parts else parts
         return stretch
@@ -204,11 +206,21 @@ class Finder:
     def obstacle(self) -> tuple[Node, str] | None:
         """The op that ends the widest set of rows at its largest value, and why."""
         members, found = self._widest[1], dict[Node, tuple[int, str]]()
+        refused = {op: why for (op, _, _), why in self.rules.refusals.items()}
         for node, member in members.items():
-            for user in (user for user in node.users if user not in members and tensors(user)):
-                why = self.rules.refusals.get((user, node, getattr(member.result, "dim", -1)))
-                if why or (member.result and effect_of(user)):
-                    found[user] = nbytes(node), why or f"{user.target} must see all rows at once"
+            if member.result is None:
+                if nbytes(node) >= _LEAST_PART // 16:  # a loss is no obstacle
+                    found[node] = nbytes(node), f"{node.target} adds up all of them"
+                continue
+            dim, makers = (
+                getattr(member.result, "dim", -1),
+                {n: unpacked(n) or n for n in member.inputs},
+            )
+            ends = [(op, node, self.rules.refusals.get((op, node, dim))) for op in node.users]
+            ends += [(op, source, refused.get(op)) for source, op in makers.items()]
+            for op, between, why in ends:
+                if op not in members and tensors(op) and (why or self.rules.effect_of(op)):
+                    found[op] = nbytes(between), why or f"{op.target} must see all rows at once"
         worst = max(found, key=lambda node: found[node][0], default=None)
         return None if worst is None else (worst, found[worst][1])
 
@@ -233,14 +245,8 @@ def _is_integral(node: Node) -> bool:
     return not any(x.is_floating_point() or x.is_complex() for x in tensors(node))
 
 
-def _root(node: Node) -> Node:
-    while base := base_of(node):
-        node = base
-    return node
-
-
 def _stored_bytes(node: Node) -> int:
-    return nbytes(_root(node))
+    return nbytes(root_of(node))
 
 
 def _draws_a_mask(node: Node) -> bool:
@@ -250,7 +256,8 @@ def _draws_a_mask(node: Node) -> bool:
 
 def _fixed(graph: Graph) -> set[Node]:
     """What stays whole: memory that is written, and logits with all that is made of them."""
-    changed = {_root(target) for node in graph.nodes for target in written(node)}
+    needed = (n for node in graph.nodes for n in (*written(node), *[node] * (WHOLE in node.meta)))
+    changed = set(map(root_of, needed))
     weighted = [node for node in graph.nodes if is_call(node) and flops(node)]
     feeds_a_weight = closure(
         (s for n in weighted for s in n.all_input_nodes), lambda n: n.all_input_nodes
@@ -258,10 +265,13 @@ def _fixed(graph: Graph) -> set[Node]:
     products = (
         n for n in weighted if n not in feeds_a_weight and packet(n) in (aten.mm, aten.addmm)
     )
-    logits = closure(
-        (n for n in products if guess_size(shape(n)[-1]) >= VOCABULARY), lambda n: n.users
-    )
-    return {*logits, *(node for node in graph.nodes if _root(node) in changed)}
+    logits = closure(filter(_widens_to_a_vocabulary, products), lambda n: n.users)
+    return {*logits, *(node for node in graph.nodes if root_of(node) in changed)}
+
+
+def _widens_to_a_vocabulary(product: Node) -> bool:
+    depth, width = map(guess_size, shape(product.args[-1]))  # type: ignore[arg-type]
+    return width >= max(VOCABULARY, depth + 1)
 
 
 def _trimmed(members: dict[Node, Member]) -> dict[Node, Member]:

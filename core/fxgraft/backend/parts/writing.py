@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule, Node, Proxy, map_arg
-from torch.fx.proxy import GraphAppendingTracer
+from torch.fx import GraphModule, Node, map_arg
 
+from fxgraft.backend.parts.emitting import Emitter
 from fxgraft.backend.parts.rows import FILLS, RESHAPES, Member, Rows
 from fxgraft.backend.parts.stretches import Finder, Stretch
-from fxgraft.backend.parts.tracing import ORIGIN
+from fxgraft.backend.parts.tracing import CAPTURED, LABELS, ORIGIN, UNDER, is_plain, must_run
 from fxgraft.backend.parts.volumes import in_halves
 from fxgraft.backend.pieces.facts import example
 from fxgraft.graph import (
@@ -20,6 +21,7 @@ from fxgraft.graph import (
     flops,
     is_call,
     is_tensor,
+    learns_a_size,
     nbytes,
     packet,
     shape,
@@ -27,11 +29,10 @@ from fxgraft.graph import (
     tensors,
     value,
 )
+from fxgraft.graph.calls import attribute
 from fxgraft.graph.modes import Mode
-from fxgraft.inductor.internals.nodes import emit_size
 
 aten = torch.ops.aten
-_KEPT = ("stack_trace", "nn_module_stack", "custom")
 _COPIED = 50
 _FEW_BYTES = 4096
 """Larger results are added up after each part."""
@@ -40,41 +41,36 @@ _ROUNDINGS = 4
 
 
 class Writer:
-    def __init__(self, forward: GraphModule, captured: GraphModule, finder: Finder) -> None:
-        """``captured`` has the inputs, with their examples."""
-        self._old, self._finder, self.graph = forward.graph, finder, Graph()
-        pairs = zip(
-            *(g.graph.find_nodes(op="placeholder") for g in (forward, captured)), strict=True
-        )
-        self._whole = {old: self.graph.node_copy(given) for old, given in pairs}
-        sizes = (node for node in self._whole.values() if isinstance(example(node), torch.SymInt))
-        tracer = GraphAppendingTracer(self.graph)
-        self._symbols = {size_key(example(node)): Proxy(node, tracer) for node in sizes}
-        self._like: Node = next(iter(self._whole))
+    def __init__(
+        self, forward: GraphModule, captured: GraphModule, finder: Finder, *, is_cut: bool
+    ) -> None:
+        """``captured`` has the inputs, with their examples.
+
+        If the graph ``is_cut`` afterwards, some operands are copied for the pieces.
+        """
+        self._is_cut = is_cut
+        self._old, self._finder, self.out = forward.graph, finder, Emitter()
+        self._call, self._size = self.out.call, self.out.size
+        self._mode = Mode(torch.is_grad_enabled())
+        inputs = (gm.graph.find_nodes(op="placeholder") for gm in (forward, captured))
+        self._whole = {old: self.out.input(given) for old, given in zip(*inputs, strict=True)}
         weights = (
             old for old, new in self._whole.items() if getattr(example(new), "requires_grad", 0)
         )
         self._trained = set(closure(weights, lambda node: node.users))
-        self.cuts: list[Node] = []
-        self._is_at_a_cut = False
+        self.parts: list[list[Node]] = []
+        """The nodes of each."""
 
     def write(self, stretches: Sequence[Stretch]) -> None:
         """The ops have been cast already, so autocast is off for them."""
-        autocast = torch.amp.autocast_mode
-        devices = [device for device, _ in Mode.current().autocast]
-        scopes = [
-            self.graph.call_function(autocast._enter_autocast, (d, None, False)) for d in devices
-        ]
-        with Mode(torch.is_grad_enabled()).entered():
+        with self.out.under(self._mode, Mode.current()):
             layer = 0
             for item in self._in_order(stretches):
                 first = next(iter(item.members)) if isinstance(item, Stretch) else item
                 now = self._finder.window.get(first, (layer,))[0]
-                self._is_at_a_cut, layer = self._is_at_a_cut or now > layer, max(now, layer)
+                self.out.is_at_a_cut, layer = self.out.is_at_a_cut or now > layer, max(now, layer)
                 self._unroll(item) if isinstance(item, Stretch) else self._get(item)
-        for scope in reversed(scopes):
-            self.graph.call_function(autocast._exit_autocast, (scope,))
-        self.graph.output(tuple(map_arg(self._old.output_node().args[0], self._get)))  # type: ignore[arg-type]
+        self.out.graph.output(tuple(map_arg(self._old.output_node().args[0], self._get)))  # type: ignore[arg-type]
 
     def _in_order(self, stretches: Sequence[Stretch]) -> Iterator[Node | Stretch]:
         """Each op with an effect, and each result, after all that it needs and in its own order."""
@@ -82,10 +78,8 @@ class Writer:
         done: set[Any] = set(self._whole)
         needed = {*self._old.output_node().all_input_nodes}
         for node in reversed(self._old.nodes):
-            if is_call(node) and (node in needed or node.is_impure()):
-                needed.update(
-                    [node], node.all_input_nodes if tensors(node) or node.is_impure() else ()
-                )
+            if is_call(node) and (node in needed or must_run(node)):
+                needed.update([node], () if _is_size(node) else node.all_input_nodes)
         for node in (n for n in self._old.nodes if n in needed and not self._is_made_anew(n)):
             waiting: list[Any] = [within.get(node, node)]
             while waiting:
@@ -109,33 +103,21 @@ class Writer:
         """Where it is wanted: a size, a mask, or a view or a cast of an input."""
         if not is_call(node) or node in self._finder.fixed:
             return False
-        if not tensors(node):
-            return isinstance(value(node), (int, torch.SymInt))
-        return node in self._finder.free or node in self._finder.of_inputs
-
-    def _call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
-        node = self.graph.call_function(target, args, kwargs)
-        node.meta = {key: self._like.meta[key] for key in _KEPT if key in self._like.meta}
-        given, named = map_arg((args, kwargs), example)
-        node.meta["example_value"] = target(*given, **named)
-        if self._is_at_a_cut and example(node) is not None:
-            self.cuts.append(node)
-            self._is_at_a_cut = False
-        return node
-
-    def _size(self, size: Any) -> Any:
-        return key if isinstance(key := size_key(size), int) else self._size_node(key)
+        return _is_size(node) or node in self._finder.free or node in self._finder.of_inputs
 
     def _copy(
         self, node: Node, get: Callable[[Node], Any], rows: Any = None, count: Any = 0
     ) -> Any:
         """With ``rows``, its result has ``count`` of them."""
-        if isinstance(value(node), (int, torch.SymInt)):
-            return self._size(value(node))
+        if node.op == "get_attr":
+            body = self.out.graph.create_node("get_attr", node.target)
+            body.meta["example_value"] = attribute(node)
+            return body
         args: Any
         args, kwargs = map_arg((node.args, node.kwargs), get)
         target: Any = node.target
-        self._like = node if ORIGIN in node.meta else self._like
+        if ORIGIN in node.meta:
+            self.out.labels = {key: node.meta[key] for key in LABELS if key in node.meta}
         is_reshape = packet(node) in RESHAPES and target is not aten.view.dtype
         if isinstance(rows, Rows) and (is_reshape or packet(node) in (*FILLS, aten.expand)):
             sizes = [*shape(node)]
@@ -151,19 +133,17 @@ class Writer:
             target = aten.reshape.default  # what was joined from parts may have other strides
         if target is aten.convolution.default and rows and (halved := in_halves(self._call, *args)):
             return halved
-        return self._call(target, *args, **kwargs)  # type: ignore[misc]
+        with self.out.under(node.meta.get(UNDER, self._mode), self._mode):
+            new = self._call(target, *args, **kwargs)  # type: ignore[arg-type]
+        if learns_a_size(node):
+            self.out.learn(new, node)
+        return new
 
     def _factor(self, expression: Any) -> Any:
-        return expression if isinstance(expression, int) else example(self._size_node(expression))
-
-    def _size_node(self, expression: Any) -> Node:
-        last, node = self.graph._root.prev, emit_size(expression, self._symbols)
-        while (last := last.next).op != "root":
-            last.meta["example_value"] = last.target(*map_arg(last.args, example))  # type: ignore[operator]
-        return node
+        return expression if isinstance(expression, int) else example(self._size(expression))
 
     def _get(self, node: Node) -> Any:
-        if isinstance(value(node), (int, torch.SymInt)) and is_call(node):
+        if _is_size(node):
             return self._size(value(node))
         if node not in self._whole:
             self._whole[node] = self._copy(node, self._get)
@@ -174,7 +154,8 @@ class Writer:
         size = -(-total // parts) if isinstance(total, int) else total // parts
         parts = -(-total // size) if isinstance(total, int) else parts
         counts, members = [*[size] * (parts - 1), total - (parts - 1) * size], stretch.members
-        originals = {weight: self._whole[weight] for weight in self._unsaved_weights(stretch)}
+        unsaved = self._unsaved_weights(stretch) if self._is_cut else ()
+        originals = {weight: self._whole[weight] for weight in unsaved}
         self._whole |= {old: self._call(aten.clone.default, new) for old, new in originals.items()}
         anew: dict[tuple[Node, Any], Member] = {}
         slices: dict[tuple[Node, Any], list[Node]] = {}
@@ -196,7 +177,7 @@ class Writer:
                 slices[node, rows] = self._sliced(node, rows, total, counts)
         results: dict[Node, list[Node]] = {node: [] for node in stretch.outputs}
         for index, count in enumerate(counts):
-            self._is_at_a_cut = True
+            self.out.is_at_a_cut = True
             local = {key: each[index] for key, each in slices.items()}
 
             def make(node: Node, member: Member, count: Any = count, local: Any = local) -> Node:
@@ -208,11 +189,18 @@ class Writer:
                         local[key] = self._call(aten.to.dtype, widened[source], value(source).dtype)
                     return local[key] if key in local else self._get(source)
 
+                if CAPTURED in node.meta and member.inputs:
+                    shapes = {source: example(get(source)).shape for source in member.inputs}
+                    self._finder.rules.confirm(node, member, shapes)  # type: ignore[attr-defined]
                 return self._copy(node, get, member.result, count)
 
+            before = self.out.graph._root.prev
             for node, member in members.items():
                 local[node, member.result] = make(node, member)
-            self._is_at_a_cut = True
+            self.parts.append(
+                [*itertools.takewhile(before.__lt__, reversed(self.out.graph.nodes))][::-1]
+            )
+            self.out.is_at_a_cut = True
             for node, found in results.items():
                 found.append(local[node, members[node].result])
                 if members[node].result is None and len(found) > 1 and nbytes(node) > _FEW_BYTES:
@@ -225,7 +213,7 @@ class Writer:
                 total = self._sum(found)
                 self._whole[node] = self._call(aten.to.dtype, total, value(node).dtype)
         self._whole |= originals
-        self._is_at_a_cut = False
+        self.out.is_at_a_cut = False
 
     def _unsaved_weights(self, stretch: Stretch) -> Iterator[Node]:
         """Eager's backward does not read a first layer's weight, so a caller may write it.
@@ -275,7 +263,7 @@ class Writer:
         sizes = [self._size(count * inner) for count in counts]
         split = self._call(aten.split_with_sizes.default, whole, sizes, dim + is_grouped)
         found = [self._call(operator.getitem, split, index) for index in range(len(counts))]
-        if example(whole).requires_grad or is_grouped:
+        if (self._is_cut and example(whole).requires_grad) or is_grouped:
             found = [self._call(aten.clone.default, part) for part in found]
         return (
             [self._call(aten.flatten.using_ints, p, dim, dim + 1) for p in found]
@@ -300,8 +288,15 @@ class Writer:
         return self._call(aten.permute.default, dense, [*map(order.index, range(len(order)))])
 
 
+def _is_size(node: Node) -> bool:
+    """One that can be computed from its symbols."""
+    is_computed = is_call(node) and not (learns_a_size(node) or CAPTURED in node.meta)
+    return is_computed and isinstance(value(node), (int, torch.SymInt))
+
+
 def _has_a_narrow_gradient(node: Node) -> bool:
-    return torch.is_tensor(x := example(node)) and x.requires_grad and x.dtype.itemsize == 2
+    is_trained = torch.is_tensor(x := example(node)) and x.requires_grad and is_plain(x)
+    return is_trained and x.dtype.itemsize == 2
 
 
 def _operands(node: Node, member: Member) -> list[tuple[Node, Any]]:

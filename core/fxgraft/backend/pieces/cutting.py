@@ -24,7 +24,6 @@ from fxgraft.graph.source import first_source, module_of
 from fxgraft.graph.subgraphs import graph_modules
 from fxgraft.host.host import Host
 from fxgraft.host.instruments import Site
-from fxgraft.planner.wording import Words
 
 HOOK = "propose_cuts"
 SITE = Site("cut", "forward")
@@ -40,8 +39,8 @@ class Cutting:
     kinds: list[list[Piece]]
     """Pieces that share code. The first of each is compiled."""
     runner: Runner
-    words: Sequence[Words] = ()
-    """What to say in place of the usual remarks, if the pieces are parts of some rows."""
+    is_of_parts: bool = False
+    """Whether the pieces are parts of some rows, which have remarks of their own."""
 
     @functools.cached_property
     def floats(self) -> set[Any]:
@@ -51,9 +50,7 @@ class Cutting:
         self.kinds = [[piece] for piece in self.pieces]
 
     def report(self, host: Host) -> None:
-        for status, message, source, data in self.words:
-            host.remark(self.plugin, status, message, SITE, source=source, data=data)
-        if self.words:
+        if self.is_of_parts:
             return
         count, distinct = len(self.pieces), len(self.kinds)
         message = f"cut the graph into {count} pieces, and compiled {distinct} for them all"
@@ -63,7 +60,7 @@ class Cutting:
 
     def report_kind(self, host: Host, kind: Sequence[Piece]) -> None:
         """To the host of that kind's own compile."""
-        if len(kind) > 1 and not self.words:
+        if len(kind) > 1 and not self.is_of_parts:
             modules = [_module(piece.nodes) for piece in kind]
             shown = modules if len(modules) <= _LISTED else [*modules[:2], "...", modules[-1]]
             message = f"this piece runs {len(kind)} times: for {', '.join(shown)}"

@@ -49,7 +49,7 @@ class Facts:
         for node in reversed(self.inputs):
             if isinstance(size := example(node), torch.SymInt):
                 self.symbols[size_key(size)] = node
-        self.memory = {node: _memory(example(node)) for node in self.nodes}
+        self.memory = {node: memory_of(example(node)) for node in self.nodes}
         self.exposed = {key for node in (*self.inputs, *self.results) for key in self.memory[node]}
         """The memory that the caller can reach."""
         self.writers: dict[Hashable, list[Node]] = {}
@@ -78,7 +78,7 @@ class Facts:
         return found
 
 
-def _memory(value: Any) -> set[Hashable]:
+def memory_of(value: Any) -> set[Hashable]:
     return storages([part for tensor in tensors_in(value) for part in plain_parts(tensor)])
 
 

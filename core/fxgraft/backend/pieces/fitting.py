@@ -34,20 +34,24 @@ _SAME_PEAK = 1.03
 class Fitted:
     trial: Trial
     limits: Limits
-    is_final: bool
+    is_final: bool = True
     """Whether it fits, or is the smallest that was asked for and has little to gain from more."""
-    abandon: Callable[[], None]
+    abandon: Callable[[], None] = lambda: None
 
 
 def fit_pieces(
-    cutting: Cutting, whole: Trials, asked: Goal, goal_for: Callable[[Limits], Goal]
+    cutting: Cutting,
+    whole: Trials,
+    asked: Goal,
+    goal_for: Callable[[Limits], Goal],
+    rewritten: Callable[[list[Trials]], list[Trials] | None] = lambda kinds: kinds,
 ) -> Fitted | None:
-    """None if the graph had better be planned whole."""
+    """None if the graph had better be planned whole, or ``rewritten`` has nothing to offer."""
 
     def work(kinds: list[Kind]) -> Fitted | None:
         fitting = _Fitting(cutting, kinds, whole, asked)
         limits = Limits(chains.joined(fitting.chain, fitting.inductor, as_one=True))
-        fitted = fitting.fit(goal_for(limits), limits)
+        fitted = fitting.fit(goal_for(limits), limits, rewritten)
         if fitted is None:
             fitting.abandon()
         return fitted
@@ -74,7 +78,9 @@ class _Fitting:
         for kind in self._kinds:
             kind.abandon()
 
-    def fit(self, goal: Goal, limits: Limits) -> Fitted | None:
+    def fit(
+        self, goal: Goal, limits: Limits, rewritten: Callable[[list[Trials]], list[Trials] | None]
+    ) -> Fitted | None:
         if limits.step is None or goal.aim is None:
             return None
         self._repeats = goal.repeats
@@ -82,6 +88,9 @@ class _Fitting:
         is_thin = between > _THIN * limits.ceiling(goal)
         if goal.plans and is_thin and between > _SPARED * allowed:
             return None
+        if (trials := rewritten(self._trials)) is None:
+            return None
+        self._trials = trials
         tried = [] if goal.plans else [self._joined(goal, [None] * len(self._kinds))]
         if not (tried and tried[0].fits(limits)):
             tried += self._planned(goal, limits)

@@ -42,6 +42,8 @@ def _of_graph(facts: Facts) -> Iterator[Ban]:
     values = [example(node) for node in facts.inputs]
     if not all(torch.is_tensor(value) or is_number(value) for value in values):
         yield 0, end, "the graph takes an object that is neither a tensor nor a number"
+    if any(node.target is torch.autograd.grad for node in facts.nodes):
+        yield 0, end, "the graph holds its own backward"
     shared = Counter(key for node in facts.inputs for key in facts.memory[node])
     if any(count > 1 and key in facts.writers for key, count in shared.items()):
         yield 0, end, "the graph writes to an input that shares its memory with another"

@@ -23,7 +23,6 @@ from fxgraft.planner.wording import Words
 Choice = tuple[Variant, ...]
 """One variant, or one for each piece."""
 _REMEMBERED = 4096
-_SMALLER = 0.97
 
 
 class Compiler(Protocol):
@@ -78,7 +77,8 @@ class Pool:
         """Whether to compile it as it is too, for the smaller sizes that another graph has had."""
         self.is_trifling = False
         """Whether it is too small to need the smallest plan, whatever follows it."""
-        self.has_no_parts, self.most_parts = False, 0
+        self.most_parts: dict[tuple[bool, bool], int] = {}
+        """The latest limit on the parts, by ``Room.way``. 0 if that way leads nowhere."""
         self._learned: dict[str, int] = {}
         self._serving: dict[Numbers, list[Variant]] = {}
         self._pins: dict[Numbers, tuple[Choice, weakref.WeakSet[Any]]] = {}
@@ -105,9 +105,7 @@ class Pool:
         return bool(self._weights) and all(x.is_leaf and x.grad is not None for x in weights)
 
     def gradient_bytes(self) -> int:
-        weights = (x for position in self._weights for x in plain_parts(self._examples[position]))
-        sizes = (size_key(x.numel() * x.element_size()) for x in weights)
-        return sum(size for size in sizes if isinstance(size, int))
+        return gradient_bytes(self._examples)
 
     def at(self, variant: Variant, sizes: Numbers) -> Sizes:
         return variant.symbols.among(self._places, sizes) | self._learned
@@ -140,7 +138,7 @@ class Pool:
     def form(self, sizes: Numbers, accumulates: bool, is_mixed: bool) -> Form:
         """What the pieces of a mix take together is bounded by what each variant's own do."""
         usable = self.usable(sizes)
-        if not is_mixed or len(cut := [v for v in usable if v.trial.parts and not v.parts]) < 2:
+        if not is_mixed or len(cut := [v for v in usable if v.trial.parts and not v.is_apart]) < 2:
             return Form(
                 [_in_order([(v, self.footprint((v,), sizes, accumulates)) for v in usable])]
             )
@@ -199,16 +197,14 @@ class Pool:
             assert call is not None
             self._compiles += 1
             if room.parts:
-                rivals = (v for v in self.usable(call.sizes) if not v.parts)
+                rivals = (v for v in self.usable(call.sizes) if not v.is_of(room))
                 owns = (self.footprint((v,), call.sizes, False) for v in rivals)
-                least = min(
-                    max(own.peak, own.held + room.beside) + room.repeats * own.held for own in owns
-                )
-                room, self.most_parts = room._replace(below=int(_SMALLER * least)), room.parts
+                room = room._replace(below=min(room.figure(own.peak, own.held) for own in owns))
+                self.most_parts[room.way] = room.parts
             room = room if self.may_grow else room._replace(allowed=0)
             if (variant := self.compiler.later(call, room, args)) is None:
                 self._compiles = self._compiles - 1 if room.parts else MOST_VARIANTS
-                self.has_no_parts |= bool(room.parts)
+                self.most_parts |= {room.way: 0} if room.parts else {}
                 return
             self._made_at[variant] = self.scale(call.sizes)
             self.variants.append(variant)
@@ -254,6 +250,12 @@ class Pool:
         self.version += 1
         for cached in (self.form, self.footprint, self.inductors, self.suited):
             cached.cache_clear()  # type: ignore[union-attr]
+
+
+def gradient_bytes(examples: Sequence[Any]) -> int:
+    weights = (x for x in examples if torch.is_tensor(x) and x.requires_grad and x.is_leaf)
+    sizes = (size_key(x.numel() * x.element_size()) for each in weights for x in plain_parts(each))
+    return sum(size for size in sizes if isinstance(size, int))
 
 
 def device_of(examples: Sequence[Any]) -> torch.device:

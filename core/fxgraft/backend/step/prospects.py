@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 
 from fxgraft.answers import Budget
 from fxgraft.backend.step.pool import Pool
-from fxgraft.backend.step.variants import Variant
+from fxgraft.backend.step.variants import Footprint, Variant
 from fxgraft.backend.symbols import Numbers
 from fxgraft.host.plans import Room
+from fxgraft.planner.judging import Trial
 
-_MOST_PARTS, _MANY_PIECES, _WORTH_PARTS = 256, 8, 2 << 20
+MOST_PARTS, _MANY_PIECES, _WORTH_PARTS = 256, 8, 2 << 20
+_DEEP = 4
+"""With this many layers of one kind, what each holds for its backward counts the most."""
+_WORTH_WITHIN, _WORTH_APART = 1 / 10, 1 / 3
+"""The share of the peak that parts must stand to save."""
 _MOST_TRIES = 3
 _PART_OF_THE_ROOM = 1.3
 """One part, as Inductor would run it, is to leave some room for what is beside it."""
@@ -33,26 +39,48 @@ def may_shrink(pool: Pool, sizes: Numbers, room: Room) -> bool:
     return not any(map(is_as_good, pool.usable(sizes)))
 
 
-def parts_for(pool: Pool, sizes: Numbers, room: Room) -> int:
-    """How many parts to try for independent rows, or 0 if that promises little."""
-    if pool.has_no_parts or not pool.may_grow:
-        return 0
+def in_parts(pool: Pool, sizes: Numbers, room: Room) -> Room | None:
+    """The room with the parts to try for independent rows, unless those promise little."""
+    if not pool.may_grow:
+        return None
     prints = {v: pool.footprint((v,), sizes, False) for v in pool.usable(sizes)}
     peaks = {v: own.peak + room.repeats * own.held for v, own in prints.items()}
     best = min(peaks, key=peaks.__getitem__)
-    fixed = pool.gradient_bytes() + room.repeats * prints[best].held
-    fixed += prints[best].held * (len(best.trial.parts) > _MANY_PIECES)
-    if peaks[best] - fixed < max(_WORTH_PARTS, peaks[best] / 3):
-        return 0
-    tried = [v for v in prints if v.parts and pool.growth(v, sizes) <= _OTHER_SCALE]
+    is_deep = any(map(is_deep_model, (v.trial for v in prints if not v.parts)))
+    for asked in (room._replace(is_within=is_within) for is_within in [True] * is_deep + [False]):
+        is_open = pool.most_parts.get(asked.way, 1) > 0
+        if not (is_open and promises(asked, best.trial, prints[best], pool.gradient_bytes())):
+            continue
+        tried = [v for v in prints if v.is_of(asked) and pool.growth(v, sizes) <= _OTHER_SCALE]
+        if not tried:
+            return asked._replace(parts=parts_needed(pool, sizes, asked))
+        # More parts may help if it has taken all that it was allowed.
+        is_held_back = best in tried and best.parts >= pool.most_parts.get(asked.way, 0)
+        if room.allowed and is_held_back and len(tried) < _MOST_TRIES:
+            return asked._replace(parts=2 * best.parts)
+    return None
+
+
+def is_deep_model(trial: Trial) -> bool:
+    """Whether this graph has many like layers, or is taken for one of many."""
+    calls = Counter(map(id, trial.parts))
+    return max([1 + trial.goal.repeats, *calls.values()]) >= _DEEP
+
+
+def promises(asked: Room, trial: Trial, own: Footprint, gradients: int) -> bool:
+    """Whether enough of this plan's peak is in values that parts might split."""
+    peak = own.peak + asked.repeats * own.held
+    if not asked.is_within:
+        gain = own.peak - gradients - own.held * (len(trial.parts) > _MANY_PIECES)
+        return gain >= max(_WORTH_PARTS, _WORTH_APART * peak)
+    gain = own.peak - max(gradients, own.held)
+    return gain >= _WORTH_PARTS and (
+        peak - gain < (asked.allowed or 0) or gain >= _WORTH_WITHIN * peak
+    )
+
+
+def parts_needed(pool: Pool, sizes: Numbers, room: Room) -> int:
     if not room.allowed:
-        return 0 if tried else _MOST_PARTS
-    if tried:  # more parts may help if it has taken all that it was allowed
-        is_held_back = best.parts >= pool.most_parts and len(tried) < _MOST_TRIES
-        return 2 * best.parts if is_held_back and best in tried else 0
-    return parts_within(pool, sizes, room.allowed)
-
-
-def parts_within(pool: Pool, sizes: Numbers, allowed: int) -> int:
-    needed = _PART_OF_THE_ROOM * pool.inductors(sizes).peak / allowed
-    return min(_MOST_PARTS, 2 ** max(1, math.ceil(math.log2(needed))))
+        return MOST_PARTS
+    needed = _PART_OF_THE_ROOM * pool.inductors(sizes).peak / room.allowed
+    return min(MOST_PARTS, 2 ** max(1, math.ceil(math.log2(needed))))

@@ -17,12 +17,12 @@ from typing import Any
 import torch
 
 from fxgraft.answers import Budget
-from fxgraft.backend.callers import has_other_ranks, new_buckets
+from fxgraft.backend.callers import has_other_ranks, is_rehearsal, new_buckets
 from fxgraft.backend.step import telling
 from fxgraft.backend.step.forecast import Allotment, Allowance, Forecast
 from fxgraft.backend.step.gauge import Gauge
 from fxgraft.backend.step.pool import Choice, Pool
-from fxgraft.backend.step.prospects import parts_for
+from fxgraft.backend.step.prospects import in_parts
 from fxgraft.backend.step.records import Layout, Record, Site, Stretch
 from fxgraft.backend.step.variants import Footprint, Variant
 from fxgraft.backend.step.wishes import wishes
@@ -33,6 +33,8 @@ from fxgraft.inductor.saved_tensors import backward_node
 
 _MOST_RECORDS, _FORGOTTEN_AFTER = 4, 16
 _MORE_ROOM = 1.03
+_OF_A_BLOCK = 1 / 8
+"""One of many blocks that takes more of the budget than this may come to need its parts."""
 Key = tuple[torch.device, Budget]
 _thread = threading.local()
 _latest = weakref.WeakValueDictionary[Key, "Step"]()
@@ -56,8 +58,8 @@ def under_way(device: torch.device, budget: Budget) -> Step | None:
 
 def run(pool: Pool, *args: Any) -> Any:
     """The compiled function of a graph under a budget."""
-    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
-        return pool.variants[0].run(*args)  # DDP's splitter calls it once while it compiles
+    if is_rehearsal():
+        return pool.variants[0].run(*args)
     sizes, step = pool.admit(args), under_way(pool.device, pool.budget)
     is_hooked = pool.trains and bool(torch._C._autograd._top_saved_tensors_default_hooks(True))
     if is_hooked and _graph_task() != -1 and (choice := pool.last_pinned(sizes)):
@@ -120,7 +122,7 @@ class Step:
         pinned = site.is_hooked and pool.pinned(sizes)
         choice = self._choose(site, sizes, args)
         self.calls.append(call := _Call(site, sizes, pinned or choice))
-        if call.choice[0].parts:
+        if call.choice[0].is_apart:
             self._gauge.note_copies(index, args)
         first = torch.autograd._get_sequence_nr()
         outputs = pool.function(call.choice)(*args)
@@ -198,11 +200,15 @@ class Step:
             [options] = pool.form(sizes, site.accumulates, False).options
             return min(options, key=lambda o: (o[1].peak > left, o[1].peak + repeats * o[1].held))
 
+        if pool.is_trifling:
+            return (least()[0],)
         is_large = first.repeats <= 1 and pool.inductors(sizes).peak > allowed
         room = Room(0, first.repeats * is_large)
-        is_wanted = (is_large or least()[1].peak > left) and not pool.is_trifling
-        if is_wanted and (parts := parts_for(pool, sizes, room)):
-            pool.grow(room._replace(parts=parts), args)
+        is_block = first.repeats > 1 and least()[1].peak > _OF_A_BLOCK * allowed
+        if is_block and (parted := in_parts(pool, sizes, Room(0, first.repeats))):
+            pool.grow(parted, args)
+        while (is_large or least()[1].peak > left) and (parted := in_parts(pool, sizes, room)):
+            pool.grow(parted, args)
         return (least()[0],)
 
     def _holds(self, site: Site, sizes: Numbers) -> bool:

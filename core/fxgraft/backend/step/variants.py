@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from fxgraft.backend.symbols import Symbols
 from fxgraft.graph import Timeline
 from fxgraft.graph.lifetimes import Sizes
+from fxgraft.host.plans import Room
 from fxgraft.inductor import learned_sizes
 from fxgraft.planner import chains, wording
 from fxgraft.planner.judging import Limits, Trial, step_of
@@ -61,6 +62,10 @@ class Variant:
     """Whether the code is right for a call that Dynamo's guards have let through."""
     parts: int = 0
     """The most parts that it runs any independent rows in."""
+    is_within: bool = False
+    """As in the ``Room`` that it was compiled for."""
+    is_apart: bool = False
+    """Whether each part is a piece, so that its pieces are not the other variants'."""
 
     @functools.cached_property
     def halves(self) -> Halves:
@@ -85,6 +90,10 @@ class Variant:
         """Whether it was given all the room that Inductor takes."""
         goal = self.trial.goal
         return (goal.allowed or 0) >= self.limits.ceiling(goal) and not self.parts
+
+    def is_of(self, room: Room) -> bool:
+        """Whether it runs parts in the way that this room asks for."""
+        return bool(self.parts) and self.is_within == room.is_within
 
     def suits(self, at: Sizes) -> bool:
         """Not if its plugins would choose otherwise, or it has come to exceed Inductor's peak."""

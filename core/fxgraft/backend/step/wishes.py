@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from fxgraft.backend.step.forecast import Allotment, Forecast
 from fxgraft.backend.step.pool import Pool
-from fxgraft.backend.step.prospects import may_shrink, parts_for, parts_within
+from fxgraft.backend.step.prospects import in_parts, may_shrink, parts_needed
 from fxgraft.backend.step.records import own_bytes
 from fxgraft.backend.step.variants import Footprint
 from fxgraft.backend.symbols import Numbers
@@ -61,18 +61,20 @@ def _wanted(
         matters = is_alone or _figure(own, room) > _TRIFLE * plan.peak
         if matters and may_shrink(pool, sizes, room):
             yield "smaller", room if is_alone else room._replace(allowed=0)
-        if matters and (parts := parts_for(pool, sizes, room)):
-            yield f"{parts} parts", room._replace(parts=parts)
+        if matters and (way := in_parts(pool, sizes, room)):
+            yield f"{way.parts} parts {way.is_within}", way
     elif any(plan.prints[call].seconds for call in calls):
         is_idle = plan.peak < _WELL_USED * plan.allowed
         if forecast.plain_peak <= plan.allowed:
             yield from [("plain", plain)] * lacks_plain
         elif _is_provisional(pool) or (is_idle and pool.scale(sizes) in pool.seen):
-            in_parts = any(plan.choices[call][0].parts for call in calls)
+            parted = next((v for call in calls for v in plan.choices[call] if v.parts), None)
             if _figure(own, room) > _TRIFLE * plan.allowed or is_idle:
-                yield from [("faster", room)] * (not in_parts or _is_provisional(pool))
-            if in_parts and _is_provisional(pool, of_parts=True) and room.allowed:
-                yield "fewer parts", room._replace(parts=parts_within(pool, sizes, room.allowed))
+                yield from [("faster", room)] * (not parted or _is_provisional(pool))
+            if parted and _is_provisional(pool, of_parts=True) and room.allowed:
+                fewer = room._replace(is_within=parted.is_within)
+                yield "fewer parts", fewer._replace(parts=parts_needed(pool, sizes, room))
+            is_idle &= not parted  # what has no parts does not fit
             if is_idle and (len(calls) > 1 or plan.choices[calls[0]][0].trial.parts):
                 yield from [("plain", plain)] * lacks_plain
             elif is_idle and sizes:
@@ -89,7 +91,7 @@ def _is_provisional(pool: Pool, *, of_parts: bool = False) -> bool:
 
 
 def _figure(own: Footprint, room: Room) -> int:
-    return max(own.forward, own.backward, own.held + room.beside) + room.repeats * own.held
+    return room.figure(own.peak, own.held)
 
 
 def _gain(forecast: Forecast, plan: Allotment, pool: Pool) -> float:
