@@ -40,9 +40,9 @@ def _run_pass(gm: GraphModule, ctx: fxgraft.Context) -> bool | fxgraft.Refuse:
 
 @fxgraft.hookimpl
 def memory_offers(gm: GraphModule, ctx: fxgraft.Context) -> list[fxgraft.Offer]:
-    from fxgraft_chunking.offers import tilings
+    from fxgraft_chunking.offers import chunkings
 
-    return tilings(gm, ctx)
+    return chunkings(gm, ctx)
 
 
 @fxgraft.hookimpl

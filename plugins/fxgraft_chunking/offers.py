@@ -1,86 +1,72 @@
-"""Offers a memory budget the tiling of each wide tensor, in chunks of several sizes.
+"""Offers a memory budget the chunking of each loss, in chunks of several sizes.
 
-An offer's bytes are those of a loop that was really written. Layers that are alike share one such
-trial, so that a deep model takes no longer to price than a shallow one.
+An offer's bytes are those of a loop that was really written.
 """
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
-from torch.utils.checkpoint import CheckpointPolicy
 
 import fxgraft
 from fxgraft.graph import (
     BadGraph,
     aliased,
     closure,
-    effect_of,
     guess_size,
     is_backward,
     is_tangent,
     is_view,
     nbytes,
-    packet,
     seconds,
-    shape,
-    size_key,
-    tensors,
     timeline,
 )
 from fxgraft_chunking import remarks
 from fxgraft_chunking.chunk_pass import report
 from fxgraft_chunking.declined import Declined
-from fxgraft_chunking.emit.loops import Written, write_loops
+from fxgraft_chunking.emit.loops import Written
 from fxgraft_chunking.emit.splice import Splicer
-from fxgraft_chunking.fitting import Fit, fit, set_chunk_rows, write
+from fxgraft_chunking.fitting import Fit, fit, write
 from fxgraft_chunking.plan.excerpt import wide_values
 from fxgraft_chunking.plan.planner import Planner
 from fxgraft_chunking.plan.seeds import (
-    broadcast_matrices,
     candidates,
     ends_in_loss,
     returned_bytes,
     split_dims,
 )
 from fxgraft_chunking.plan.sizing import aligned_rows, is_large
-from fxgraft_chunking.rules.families import IMMOVABLE, MATMULS, aten
 
 _SMALLEST = 1 << 20
 """A smaller tensor is not worth a loop."""
 _FEWEST_ROWS = 16
 _SECONDS_PER_CHUNK = 2e-4
-_SAVE = (CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE)
 _REFUSED = "chunking_refused"
 """In ``meta``, says that this loss has had its remark, since offers are asked for again."""
 _BY_COLUMNS: dict[str, Any] = {"dim": 1, "must_recompute": "its chunks are columns"}
 
 
-def tilings(gm: GraphModule, ctx: fxgraft.Context) -> list[fxgraft.Offer]:
-    seeds = [*candidates(gm.graph), *broadcast_matrices(gm.graph)]
-    tiler, offers = _Tiler(gm, ctx), []
+def chunkings(gm: GraphModule, ctx: fxgraft.Context) -> list[fxgraft.Offer]:
+    losses, offers = _Losses(gm, ctx), list[fxgraft.Offer]()
     covered: set[Node] = set()
-    for seed in seeds:
+    for seed in candidates(gm.graph):
         if seed not in covered and nbytes(seed) >= _SMALLEST:
-            wide = wide_values(seed)
-            covered.update(wide)
-            is_loss = packet(seed) in MATMULS and ends_in_loss(seed, ctx.phase != "joint")
-            offers += (is_loss and [*tiler.of_loss(seed, wide)]) or tiler.of_activation(seed, wide)
+            covered.update(wide := wide_values(seed))
+            if ends_in_loss(seed, ctx.phase != "joint"):
+                offers += losses.offers(seed, wide)
     return offers
 
 
-class _Tiler:
+class _Losses:
     def __init__(self, gm: GraphModule, ctx: fxgraft.Context) -> None:
         self._gm, self._ctx = gm, ctx
         self._planner = Planner(gm.graph, ctx, ctx.options)
         self._returned = _returned(gm.graph)
-        self._trials: dict[Any, Written | None] = {}
 
-    def of_loss(self, seed: Node, wide: Collection[Node]) -> Iterator[fxgraft.Offer]:
+    def offers(self, seed: Node, wide: Collection[Node]) -> Iterator[fxgraft.Offer]:
         """Chunks of rows, and chunks of the vocabulary, which need no fp32 weight gradient."""
         values = [node for node in wide if node not in self._returned]
         tangents = [*filter(is_tangent, self._gm.graph.find_nodes(op="placeholder"))]
@@ -128,38 +114,6 @@ class _Tiler:
         splicer.finish()
         report(self._gm, self._ctx, [found], before, {seed: leaving})
 
-    def of_activation(self, seed: Node, wide: Collection[Node]) -> list[fxgraft.Offer]:
-        if any(n in self._returned or effect_of(n) & IMMOVABLE or _is_saved(n) for n in wide):
-            return []
-        rank, offers = len(shape(seed)), list[fxgraft.Offer]()
-        # A batch is split first: its matrices keep their sizes, and need no sum over the chunks.
-        for dim in [0, 1] if packet(seed) is aten.bmm else [rank - 2]:
-            kind = (dim, frozenset(Counter(map(_likeness, wide)).items()))
-            if kind not in self._trials:
-                try:
-                    self._trials[kind] = write_loops(
-                        self._planner.tile(seed, dim), self._ctx, False
-                    )
-                except (Declined, BadGraph):
-                    self._trials[kind] = None
-            written = self._trials[kind]
-            # A fused projection is wide too, but all of it would leave the loop.
-            if written and 2 * nbytes(next(iter(written.loops))) <= nbytes(seed):
-                apply, rows = partial(self._tile, seed, dim), guess_size(shape(seed)[dim])
-                fewest = _FEWEST_ROWS if dim == rank - 2 else 1
-                repeats = len(written.loops) - 1
-                found = _ladder(seed, list(wide), written, rows, repeats, apply, fewest)
-                offers += [o for o in found if all(o.scratch < other.scratch for other in offers)]
-        return offers
-
-    def _tile(self, seed: Node, dim: int, chunk_rows: int) -> None:
-        plan, splicer = self._planner.tile(seed, dim), Splicer(self._gm.graph)
-        written = write_loops(plan, self._ctx, may_skip=False)
-        set_chunk_rows(plan, written, chunk_rows)
-        remarks.tiled(self._ctx, seed, dim, chunk_rows)
-        splicer.splice(plan.excerpt, written.calls)
-        splicer.keep_old_values(is_backward)
-
 
 def _ladder(
     seed: Node,
@@ -168,14 +122,13 @@ def _ladder(
     rows: int,
     repeats: int,
     apply: Callable[[int], None],
-    fewest: int = _FEWEST_ROWS,
 ) -> Iterator[fxgraft.Offer]:
     """Ever smaller chunks. Each chunk reads the weights again, and adds to their gradient."""
     again = repeats * seconds([node for node in values if not is_backward(node)])
-    weights = nbytes(seed.all_input_nodes[-1]) if packet(seed) in MATMULS and fewest > 1 else 0
+    weights = nbytes(seed.all_input_nodes[-1])
     per_chunk = _SECONDS_PER_CHUNK + seconds(seed.all_input_nodes[-1:], moved=4 * weights)
     chunks = 4
-    while (chunk_rows := aligned_rows(seed, -(-rows // chunks))) >= fewest and chunks <= rows:
+    while (chunk_rows := aligned_rows(seed, -(-rows // chunks))) >= _FEWEST_ROWS and chunks <= rows:
         scratch, cost = _scratch(written, chunk_rows), again + chunks * per_chunk
         frees = max(0, nbytes(seed) - scratch)
         yield fxgraft.Offer("tile", values, frees, cost, partial(apply, chunk_rows), scratch)
@@ -190,17 +143,7 @@ def _scratch(written: Written, chunk_rows: int) -> int:
     )
 
 
-def _likeness(node: Node) -> Hashable:
-    results = [(t.dtype, *map(size_key, t.shape)) for t in tensors(node)]
-    return node.target, *results, frozenset(user.target for user in node.users)
-
-
 def _returned(graph: Graph) -> Collection[Node]:
     """The outputs, and the values that they are views of."""
     outputs = graph.output_node().all_input_nodes
     return closure(outputs, lambda node: filter(None, [aliased(node)]) if is_view(node) else ())
-
-
-def _is_saved(node: Node) -> bool:
-    """Whether the user's policy saves it."""
-    return node.meta.get("recompute") in _SAVE

@@ -39,17 +39,6 @@ def chunked(ctx: fxgraft.Context, found: Fit, saved_bytes: int, returned_bytes: 
     )
 
 
-def tiled(ctx: fxgraft.Context, seed: Node, dim: int, chunk_rows: int) -> None:
-    ctx.remark(
-        "applied",
-        f"tiled {list(shape(seed))} of {as_text(nbytes(seed))} for the memory budget, "
-        f"{chunk_rows} at a time along dimension {dim}",
-        seed,
-        strategy="tile",
-        chunk_rows=chunk_rows,
-    )
-
-
 def sliced(ctx: fxgraft.Context, old: Node, new: Node, saved_bytes: int) -> None:
     ctx.remark(
         "applied",

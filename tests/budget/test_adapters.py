@@ -33,9 +33,8 @@ def check(loss, parameters, **options):
     return report
 
 
-def test_a_layer_is_tiled_and_then_the_loss_is_chunked(no_codegen):
-    """Tiling the layer leaves the graph out of order, and the loss's offer then reads all of it."""
-    width, rows, vocabulary = 16, 1024, 1024
+def test_a_layer_runs_in_parts_and_the_loss_is_chunked():
+    width, rows, vocabulary = 16, 2048, 2048
     sizes = [(width, width), (width, 512), (width, 512), (512, width), (width, vocabulary)]
     layers = torch.nn.ModuleList(torch.nn.Linear(*size, bias=False) for size in sizes)
     first, gate, up, down, head = layers.requires_grad_(False)
@@ -47,7 +46,7 @@ def test_a_layer_is_tiled_and_then_the_loss_is_chunked(no_codegen):
         return F.cross_entropy(head(hidden).float(), labels)
 
     report = check(loss, [first.down.weight, first.up.weight])
-    assert "tiled" in str(report) and "chunked" in str(report)
+    assert "parts" in str(report) and "chunked" in str(report)
 
 
 @pytest.mark.thorough

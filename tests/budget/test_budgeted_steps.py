@@ -191,7 +191,7 @@ def test_a_convolution_with_pooling_takes_no_more_than_its_plan():
 
 
 @pytest.mark.thorough
-def test_a_tiled_convnext_stays_within_its_plan():
+def test_a_convnext_in_parts_stays_within_its_plan():
     model, batch = MODELS["convnext"](layers=1)
     loss = lambda: model(**batch).loss  # noqa: E731
     options = {"budget.peak": "min", "on_error": "raise"}
@@ -202,7 +202,7 @@ def test_a_tiled_convnext_stays_within_its_plan():
 
     with fxgraft.record() as report:
         assert_same(step(compiled), step(loss), 1e-3)
-    assert plan_of(report)["edits"]
+    assert any("parts" in remark.data for remark in report.remarks)
     assert peak_memory(lambda: step(compiled)) <= plan_of(report)["peak_bytes"]
 
 

@@ -147,8 +147,8 @@ def test_check_offers_finds_a_false_claim(offers, message):
 
 @pytest.mark.parametrize("name", ["remat", "chunking"])
 def test_the_offers_of_the_built_ins_free_what_they_claim(name):
-    def mlp(x, up, down):
-        return (F.gelu(x @ up) @ down).square().mean()
+    def loss(x, up, head):
+        return F.cross_entropy(F.gelu(x @ up) @ head, labels)
 
-    shapes = [(1024, 16), (16, 512), (512, 16)]
-    assert check_offers(Host(name), mlp, *(torch.randn(s, requires_grad=True) for s in shapes))
+    labels, shapes = torch.randint(1024, (1024,)), [(1024, 16), (16, 32), (32, 1024)]
+    assert check_offers(Host(name), loss, *(torch.randn(s, requires_grad=True) for s in shapes))

@@ -1,4 +1,4 @@
-"""Any wide tensor is tiled: by chunking alone if it ends in a loss, and else under a budget."""
+"""A wide tensor is chunked if it ends in a loss. Under a budget, any other runs in parts."""
 
 import pytest
 import torch
@@ -35,7 +35,7 @@ def test_default_options_chunk_a_softmax_along_both_dimensions():
     assert peak_memory(lambda: torch.autograd.grad(compiled(*inputs), inputs)) <= 0.4 * 4 * LARGE
 
 
-def test_inference_is_tiled_too():
+def test_inference_runs_in_parts_too():
     fn, inputs = WIDE["gated_mlp"](ROWS, DIM, VOCAB)
     compiled = torch.compile(fn, backend="fxgraft", options={"budget.peak": "6MiB"})
     with torch.no_grad():

@@ -1,4 +1,4 @@
-"""Small programs with one large tensor that is hard to tile.
+"""Small programs with one large tensor that is hard to split.
 
 Each builder is ``build(rows, dim, vocab) -> (fn, inputs)``, and ``fn(*inputs)`` returns a loss.
 The large tensor has about ``rows * vocab`` elements; ``rows % 64 == 0``.

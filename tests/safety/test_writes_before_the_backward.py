@@ -7,6 +7,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 import fxgraft
 from fxgraft import testing
+from support.losses import assert_same
 
 CHUNKS = {"chunking.chunk_bytes": "256KiB"}
 WRITES = {
@@ -36,7 +37,7 @@ def gradients(fn, write, vocabulary=1024, rows=256):
 def assert_as_eager(compile_all, fn, write, options, **sizes):
     with fxgraft.record() as report:
         found = gradients(compile_all(fn, options | {"disable": ["shields"]}), write, **sizes)
-    torch.testing.assert_close(found, gradients(fn, write, **sizes), rtol=1e-4, atol=1e-7)
+    assert_same(found, gradients(fn, write, **sizes), 1e-4)
     return report.remarks
 
 
@@ -64,7 +65,7 @@ def layers(h, w, teacher, bias):
 
 
 @each_write
-@pytest.mark.parametrize("vocabulary", [64, 512], ids=["recomputed", "tiled"])
+@pytest.mark.parametrize("vocabulary", [64, 512], ids=["narrow", "wide"])
 def test_a_budget(write, vocabulary, compile_all):
     sizes = {"vocabulary": vocabulary, "rows": 1024}
     remarks = assert_as_eager(compile_all, layers, write, {"budget.peak": "min"}, **sizes)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Container, Sequence
 
 from torch.fx import Graph, Node, map_arg
 
@@ -59,17 +59,17 @@ class Splicer:
         """Raises BadGraph if no order of the graph keeps its side effects in their order."""
         graph = self._graph
         late = closure(filter(is_tangent, graph.nodes), lambda node: node.users)
-        self.keep_old_values(late.__contains__)
+        self._keep_old_values(late)
         for call in self._calls:
             if call not in late and not is_backward(call):
                 _mark_forward(call)
         restore_order(graph)
         graph.eliminate_dead_code()
 
-    def keep_old_values(self, is_late: Callable[[Node], bool]) -> None:
+    def _keep_old_values(self, late: Container[Node]) -> None:
         """A loop of the backward needs a copy of each input that may change before it runs."""
         updated = {view for node in updated_inputs(self._graph) for view in views_of(node)}
-        for call in filter(is_late, self._calls):
+        for call in (call for call in self._calls if call in late):
             for source in call.all_input_nodes:
                 if source in updated or any(source in views_of(n) for n in self._exposed):
                     call.replace_input_with(source, keep(source))

@@ -27,7 +27,6 @@ from fxgraft.graph import (
     shape,
     size_key,
     stable_order,
-    unpacked,
     value,
 )
 from fxgraft_chunking.plan.rows import PICKS
@@ -41,12 +40,9 @@ class Excerpt:
     What the rest reads from them leaves through ``output``, in the order of ``exports``.
     """
 
-    def __init__(self, seed: Node, size_sources: Collection[Node], is_local: bool = False) -> None:
-        """``size_sources`` are inputs of the graph from which any symbolic size can be computed.
-
-        One that ``is_local`` leaves out the later layers, and takes their gradients for tangents.
-        """
-        nodes = _select_locally(seed) if is_local else _select(seed)
+    def __init__(self, seed: Node, size_sources: Collection[Node]) -> None:
+        """``size_sources`` are the graph's inputs from which any symbolic size can be computed."""
+        nodes = _select(seed)
         self._inputs = seed.graph.find_nodes(op="placeholder")
         self.graph = Graph(owning_module=seed.graph.owning_module)
         self.copies: dict[Node, Node] = {}
@@ -55,8 +51,6 @@ class Excerpt:
         # Placeholders must come first in a graph, so attributes go last.
         for node in sorted(dict.fromkeys([*size_sources, *read]), key=lambda n: n.op == "get_attr"):
             op, target = ("placeholder", node.name) if is_call(node) else (node.op, node.target)
-            if is_local and is_call(node) and is_backward(node) and is_tensor(node):
-                target = f"tangents_{target}"
             self.copies[node] = self.graph.create_node(op, target, name=node.name)
             self.copies[node].meta = dict(node.meta)
         for node in stable_order(sorted(nodes), lambda node: node.all_input_nodes):
@@ -154,29 +148,6 @@ def wide_values(seed: Node) -> dict[Node, None]:
         found = closure(roots, users)
         roots |= dict.fromkeys(n for n in closure(found, sources) if packet(n) in MATMULS)
     return closure(found, sources)
-
-
-def _select_locally(seed: Node) -> dict[Node, None]:
-    wide = wide_values(seed)
-    costly = closure(
-        (n for n in wide if n is seed or packet(n) in MATMULS),
-        lambda n: filter(wide.__contains__, n.users),
-    )
-    users = (user for node in costly for user in node.users if user.op == "call_function")
-    core = closure([*wide, *users], lambda node: (u for u in node.users if unpacked(u)))
-    selected = dict(core)
-    # A mask or a constant may serve every layer, and no loop returns it.
-    ends = [node for node in core if node in costly or node not in wide]
-    for half in ([n for n in ends if is_backward(n) == is_late] for is_late in (False, True)):
-        selected |= _between(half) if half else {}
-    return selected
-
-
-def _between(nodes: Collection[Node]) -> dict[Node, None]:
-    """These nodes, and those on a path from one of them to another."""
-    first = min(nodes)
-    ancestors = closure(nodes, lambda node: (n for n in node.all_input_nodes if n > first))
-    return closure(nodes, lambda node: filter(ancestors.__contains__, node.users))
 
 
 def _large_neighbours(node: Node, seed: Node) -> Iterator[Node]:

@@ -89,13 +89,6 @@ class Planner:
             raise Declined(f"it takes totals over all rows, and would need {len(loops)} passes")
         return plan
 
-    def tile(self, seed: Node, dim: int) -> Plan:
-        """The plan for a wide activation. Its forward and its backward each get their own loops."""
-        _require_python_wrapper()
-        excerpt = Excerpt(seed, self._size_sources, is_local=True)
-        region = Region(excerpt.copies[seed], dim, self._ctx, is_folded=False)
-        return Plan(seed, excerpt, region, schedule(region), region.rows)
-
     def _fewest_loops(self, seed: Node, only: int | None) -> tuple[Excerpt, Region, list[Loop]]:
         """Try each dimension that could hold the rows, until one needs a single forward loop.
 

@@ -36,14 +36,14 @@ from fxgraft_chunking.rules.families import IMMOVABLE, MATMULS, aten
 
 
 class Region:
-    def __init__(self, seed: Node, dim: int, ctx: fxgraft.Context, is_folded: bool = True) -> None:
+    def __init__(self, seed: Node, dim: int, ctx: fxgraft.Context) -> None:
         """Raises Declined. ``dim`` is the dimension of ``seed`` that holds the rows.
 
-        Of a batch of matrices that ``is_folded`` into one, it is a dimension of that one.
+        A batch of matrices is folded into one, and then it is a dimension of that one.
         This rewrites ops in the graph of ``seed``, which should therefore be an excerpt.
         """
         self.editor, self._placer = Editor(seed.graph), Placer(ctx)
-        if packet(seed) is aten.bmm and is_folded:
+        if packet(seed) is aten.bmm:
             reshaped = canonicalise(self.editor, seed).get(seed)
             if reshaped is None:
                 raise Declined("the logits come from a batch of different matrices", seed)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch.fx import Graph, Node
 from torch.utils.flop_counter import flop_registry
 
@@ -11,8 +9,6 @@ from fxgraft.graph import (
     closure,
     guess_size,
     is_backward,
-    is_call,
-    is_pointwise,
     is_tangent,
     is_tensor,
     is_view,
@@ -28,9 +24,7 @@ SHRINK = 8
 
 
 def depth(matmul: Node) -> int:
-    """The size of the dimension that the matmul sums over. It is 1 for a seed of another kind."""
-    if packet(matmul) not in MATMULS:
-        return 1
+    """The size of the dimension that the matmul sums over."""
     return guess_size(shape(matmul.args[-1])[-2])  # type: ignore[arg-type]
 
 
@@ -61,30 +55,6 @@ def candidates(graph: Graph) -> list[Node]:
         if packet(node) in MATMULS and node not in late and not is_backward(node) and row_dims(node)
     ]
     return sorted(found, key=lambda node: -numel(node))
-
-
-def broadcast_matrices(graph: Graph) -> list[Node]:
-    """The forward's operands of matmuls that are computed element by element from far less."""
-    found = []
-    for matmul in (n for n in graph.nodes if packet(n) in MATMULS and not is_backward(n)):
-        matrix: Any = matmul.args[-2]
-        while is_view(matrix):
-            matrix = matrix.args[0]
-        if is_pointwise(matrix) and len(shape(matrix)) > 1 and _comes_from_broadcasting(matrix):
-            found.append(matrix)
-    return list(dict.fromkeys(found))
-
-
-def _comes_from_broadcasting(matrix: Node) -> bool:
-    pending, seen = [matrix], {matrix}
-    while pending:
-        for source in pending.pop().all_input_nodes:
-            if source not in seen and numel(source) * SHRINK > numel(matrix):
-                if not is_call(source) or packet(source) in flop_registry:
-                    return False
-                seen.add(source)
-                pending.append(source)
-    return True
 
 
 def _spread(seed: Node) -> tuple[set[Node], set[Node]]:
