@@ -104,3 +104,11 @@ def test_a_budget_that_inductor_meets_changes_nothing():
     training(plain, *inputs)
     assert peak == peak_memory(lambda: training(plain, *inputs))
     assert figures(remarks, "recomputed") == [0] and "fences" not in str(remarks)
+
+
+@pytest.mark.seam
+def test_the_generated_code_is_read_on_this_torch():
+    weight = torch.randn(64, 64, requires_grad=True)
+    with fxgraft.record() as report:
+        budgeted(lambda x: (x @ weight).tanh().sum(), "min")(torch.randn(999, 64))
+    assert "for a peak of" in str(report) and "estimated" not in str(report)

@@ -44,7 +44,7 @@ def followed_inductor(
         settings.get("mode"), settings.get("options"), None
     )
     compile_it = partial(wrapper, gm, example_inputs)
-    if seams.probe([*seams.OF_EVERY_COMPILE, "allocations"]):
+    if seams.probe(["backend", "joint", "schedule", "allocations"]):
         return compile_it()
     from fxgraft.backend.captured import follow_other
 

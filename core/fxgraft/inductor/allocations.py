@@ -238,7 +238,8 @@ class _Reader:
     def _inside(self, call: Any) -> int:
         """What the body of a higher-order op holds at its peak, beside its results."""
         peaks = [0]
-        for body in (subgraph.graph for subgraph in call.get_subgraphs()):
+        bodies: list[Any] = [x.graph for x in vars(call).values() if isinstance(x, ir.Subgraph)]
+        for body in bodies:
             if getattr(body, "scheduler", None) and body.wrapper_code.lines is not self._lines:
                 with V.set_graph_handler(body):
                     recording = Recording(_never, (), False, self._recording.room)
