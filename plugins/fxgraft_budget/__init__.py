@@ -11,8 +11,8 @@ from fxgraft_budget.options import Options
 __all__: list[str] = []
 
 _WORTH_SAYING = 1.05
-_warned: dict[str, int] = {}
-"""The most that a step has needed, by the line that its remark names."""
+_warned: dict[tuple[str, str], int] = {}
+"""The most that a step has needed, by the option and the line that its remark names."""
 
 
 @fxgraft.hookimpl
@@ -32,7 +32,7 @@ def memory_budget(options: Options) -> fxgraft.Budget:
 @fxgraft.hookimpl
 def observe_remark(remark: fxgraft.Remark) -> None:
     """A budget that cannot be met gets a warning, and another only if a step needs clearly more."""
-    if remark.data.get("needed_bytes", 0) > _WORTH_SAYING * _warned.get(remark.source, 0):
-        _warned[remark.source] = remark.data["needed_bytes"]
-        option = "total" if remark.data.get("total") else "peak"
+    option = "total" if remark.data.get("total") else "peak"
+    if remark.data.get("needed_bytes", 0) > _WORTH_SAYING * _warned.get((option, remark.source), 0):
+        _warned[option, remark.source] = remark.data["needed_bytes"]
         logging.getLogger("fxgraft").warning("fxgraft: budget.%s: %s", option, remark.message)
