@@ -20,7 +20,7 @@ from fxgraft.backend.resizing import compile_later, contained, examples_of
 from fxgraft.backend.step import runtime
 from fxgraft.backend.step.guessing import Guess
 from fxgraft.backend.step.pool import Pool, gradient_bytes
-from fxgraft.backend.step.prospects import MOST_PARTS, is_deep_model, promises
+from fxgraft.backend.step.prospects import MOST_PARTS, promises, ways
 from fxgraft.backend.step.variants import Halves, Variant
 from fxgraft.backend.symbols import Later, Symbols
 from fxgraft.backend.trials import Trials
@@ -39,7 +39,6 @@ if TYPE_CHECKING:
     from fxgraft.backend.parts.fitting import InParts
 
 _KEPT_REMARKS = 64
-_SMALLER = 0.97
 GoalFor = Callable[[Limits], Goal]
 
 
@@ -105,9 +104,9 @@ class Budgeting:
         step, goal, found = fitted.trial.step, fitted.trial.goal, None
         learns = step is not None and any(map(is_learned, step.sizes))
         is_last = step and fitted.limits.step and (learns or is_saving() or self._compile.is_dry)
-        for is_within in [True] * is_deep_model(fitted.trial) + [False] if is_last else ():
+        room = Room(goal.allowed, goal.repeats, parts=MOST_PARTS)
+        for way in ways(room, [fitted.trial], has_parts=True) if is_last else ():
             trial = fitted.trial
-            way = Room(goal.allowed, goal.repeats, parts=MOST_PARTS, is_within=is_within)
             own = Halves(trial.state.timelines).footprint({}, False)
             # With sizes that data decides, the figures are guesses.
             is_promising = (
@@ -134,12 +133,9 @@ class Budgeting:
 
         if not self._host.implementers("propagate_chunk"):
             return None
-        ways = Fitting(trials, self._cutting, self._asked, goal_for, room, not is_last)
-        found = ways.best()
-        self.obstacle = ways.obstacle or self.obstacle
-        if found and found.fitted.trial.peak() >= _SMALLER * room.below:
-            found.fitted.abandon()
-            return None
+        fitting = Fitting(trials, self._cutting, self._asked, goal_for, room, not is_last)
+        found = fitting.best()
+        self.obstacle = fitting.obstacle or self.obstacle
         return found
 
     def _fit(self, trials: Trials, goal_for: GoalFor) -> Fitted:

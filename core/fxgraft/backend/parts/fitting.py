@@ -17,6 +17,7 @@ from fxgraft.backend.pieces.cutting import Cutting, cut_at, why_whole
 from fxgraft.backend.pieces.facts import Facts
 from fxgraft.backend.pieces.fitting import Fitted, fit_pieces
 from fxgraft.backend.pieces.soundness import sound_cuts
+from fxgraft.backend.step.prospects import DEEP
 from fxgraft.backend.trials import Trials
 from fxgraft.graph import learns_a_size, size_hint
 from fxgraft.host.plans import Goal, Plan, Room
@@ -24,6 +25,7 @@ from fxgraft.planner.judging import Limits, best_trial
 from fxgraft.planner.wording import Words
 
 _SECONDS_PER_CALL = 1e-4
+_SMALLER = 0.97
 _FEW, _MANY = 4, 32
 _MOST_OPS = 512
 """That one stretch may add to its graph."""
@@ -53,15 +55,34 @@ class Fitting:
     obstacle: Words | None = None
 
     def best(self) -> InParts | None:
-        found = self._within_layers() if self.room.is_within else self._apart()
+        unroller = self._unroller(self.whole)
+        if self.room.is_within:
+            found = self._if_smaller(self._within_layers(unroller))
+        else:
+            found = self._if_smaller(self._apart(unroller))
+            if found is None and (self._learns_sizes or not self._is_deep):
+                found = self._if_smaller(self._within_graph(unroller, self._in_a_graph))
         return found and found._replace(is_within=self.room.is_within)
 
-    def _apart(self) -> InParts | None:
-        """Or within the graph, if it cannot be cut."""
+    @property
+    def _learns_sizes(self) -> bool:
+        return any(map(learns_a_size, self.whole.gm.graph.nodes))
+
+    @property
+    def _is_deep(self) -> bool:
+        """Then all of it, written out, would take too long to compile."""
+        return self.layers is not None and max(map(len, self.layers.kinds)) >= DEEP
+
+    def _if_smaller(self, found: InParts | None) -> InParts | None:
+        if found and found.fitted.trial.peak() >= _SMALLER * self.room.below:
+            found.fitted.abandon()
+            return None
+        return found
+
+    def _apart(self, unroller: Unroller) -> InParts | None:
         host, layers = self.whole.compile.host, self.layers
-        unroller, nodes = self._unroller(self.whole), self.whole.gm.graph.nodes
-        if why_whole(host, self.whole.patches) or any(map(learns_a_size, nodes)):
-            return self._within_graph(unroller, self._in_a_graph)
+        if why_whole(host, self.whole.patches) or self._learns_sizes:
+            return None
         starts = [layers.facts.place[piece.nodes[0]] for piece in layers.pieces] if layers else []
         unrolled = unroller.unrolled(starts, self._anywhere, is_cut=True)
         self.obstacle = unroller.obstacle
@@ -69,7 +90,7 @@ class Fitting:
             return None
         facts = Facts(unrolled.gm)
         if not (cuts := sound_cuts(facts, [facts.place[node] for node in unrolled.cuts])[0]):
-            return self._within_graph(unroller, self._in_a_graph)
+            return None
         cutting = cut_at(host, self.asked.plugin, facts, cuts)
         cutting.is_of_parts, trials = True, dataclasses.replace(self.whole, gm=unrolled.gm)
         if (fitted := fit_pieces(cutting, trials, self.asked, self.goal_for)) is None:
@@ -79,9 +100,9 @@ class Fitting:
         state.plan = plan._replace(seconds=plan.seconds + calls * _SECONDS_PER_CALL)
         return InParts(fitted, unrolled.words, is_apart=True)
 
-    def _within_layers(self) -> InParts | None:
+    def _within_layers(self, unroller: Unroller) -> InParts | None:
         if self.layers is None:  # the graph is one layer
-            return self._within_graph(self._unroller(self.whole), self._in_a_layer)
+            return self._within_graph(unroller, self._in_a_layer)
         words: list[Words] = []
 
         def rewritten(kinds: list[Trials]) -> list[Trials] | None:

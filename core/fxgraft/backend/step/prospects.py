@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 
 from fxgraft.answers import Budget
 from fxgraft.backend.step.pool import Pool
@@ -13,8 +14,8 @@ from fxgraft.host.plans import Room
 from fxgraft.planner.judging import Trial
 
 MOST_PARTS, _MANY_PIECES, _WORTH_PARTS = 256, 8, 2 << 20
-_DEEP = 4
-"""With this many layers of one kind, what each holds for its backward counts the most."""
+DEEP = 4
+"""With this many like layers or blocks, what each holds for its backward counts the most."""
 _WORTH_WITHIN, _WORTH_APART = 1 / 10, 1 / 3
 """The share of the peak that parts must stand to save."""
 _MOST_TRIES = 3
@@ -46,8 +47,7 @@ def in_parts(pool: Pool, sizes: Numbers, room: Room) -> Room | None:
     prints = {v: pool.footprint((v,), sizes, False) for v in pool.usable(sizes)}
     peaks = {v: own.peak + room.repeats * own.held for v, own in prints.items()}
     best = min(peaks, key=peaks.__getitem__)
-    is_deep = any(map(is_deep_model, (v.trial for v in prints if not v.parts)))
-    for asked in (room._replace(is_within=is_within) for is_within in [True] * is_deep + [False]):
+    for asked in ways(room, [v.trial for v in prints if not v.parts], best.parts > 0):
         is_open = pool.most_parts.get(asked.way, 1) > 0
         if not (is_open and promises(asked, best.trial, prints[best], pool.gradient_bytes())):
             continue
@@ -61,10 +61,15 @@ def in_parts(pool: Pool, sizes: Numbers, room: Room) -> Room | None:
     return None
 
 
-def is_deep_model(trial: Trial) -> bool:
-    """Whether this graph has many like layers, or is taken for one of many."""
-    calls = Counter(map(id, trial.parts))
-    return max([1 + trial.goal.repeats, *calls.values()]) >= _DEEP
+def ways(room: Room, ordinary: Sequence[Trial], has_parts: bool) -> list[Room]:
+    """In the order to try them. Parts within a graph that is not cut rarely beat others."""
+    within = room._replace(is_within=True)
+    counts = (
+        n for t in ordinary for n in (1 + t.goal.repeats, *Counter(map(id, t.parts)).values())
+    )
+    if max(counts, default=0) >= DEEP:
+        return [within, room]
+    return [room, within] if any(trial.parts for trial in ordinary) or not has_parts else [room]
 
 
 def promises(asked: Room, trial: Trial, own: Footprint, gradients: int) -> bool:
