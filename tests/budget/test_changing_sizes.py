@@ -40,7 +40,7 @@ def test_a_growing_batch_gets_smaller_plans_and_no_new_graph():
         plans.append(figures(remarks, "recomputed"))
         alarms.append(bool(figures(remarks, "needed_bytes")))
     assert list(map(len, plans)) == [1, 0, 1, 0, 0, 0, 1] and plans[0] == [0]
-    assert alarms == [False] * 6 + [True]
+    assert not any(alarms)  # the largest batch fits in parts
     assert counters["stats"]["unique_graphs"] == graphs + 1
 
 
